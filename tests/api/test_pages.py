@@ -14,7 +14,7 @@ from functools import cache
 
 import pytest
 from jobs import BUILD, COMMAND, ROOT, execute, free_port
-from pretend import Macs, eventually
+from mocks import Macs, eventually
 from run_page import Command, Page, shell
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -3,7 +3,7 @@ import shutil
 from contextlib import ExitStack
 
 import pytest
-from pretend import Macs
+from mocks import Macs
 
 
 def pytest_configure(config):
@@ -18,7 +18,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def make_macs(tmp_path, request):
-    """Makes pretend Macs: behind a real sshd in a test marked `root`."""
+    """Makes mock Macs: behind a real sshd in a test marked `root`."""
     sshd = request.node.get_closest_marker("root") is not None
     with ExitStack() as stack:
         yield lambda *names: stack.enter_context(Macs(tmp_path, names, sshd))

@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from pretend import BOLTMESH, REPOSITORY, TIMEOUT_S
+from mocks import BOLTMESH, REPOSITORY, TIMEOUT_S
 
 MIB = 1 << 20
 

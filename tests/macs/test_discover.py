@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from pretend import problems, script
+from mocks import problems, script
 
 
 @pytest.mark.root

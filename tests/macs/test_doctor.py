@@ -6,7 +6,7 @@ import os
 import sys
 
 import pytest
-from pretend import BOLTMESH, PORTS, SYSTEM_PATH, problems, script
+from mocks import BOLTMESH, PORTS, SYSTEM_PATH, problems, script
 from test_plan import CONFIG
 
 
@@ -246,7 +246,7 @@ def test_localhost_is_asked_and_set_up_without_ssh(make_macs):
     here = macs.root("localhost")
     script(here / "login", "#!/bin/sh\nexit 255\n")
     path = f"{macs.folder}/client-bin:{macs.folder}/mac-bin:{SYSTEM_PATH}"
-    variables = [f"PRETEND_MAC={here}", f"HOME={here}/home", f"PATH={path}"]
+    variables = [f"MOCK_MAC={here}", f"HOME={here}/home", f"PATH={path}"]
 
     def on_this_mac(*words):
         result = macs.run("env", *variables, BOLTMESH, *words, "--json")

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from pretend import BOLTMESH, problems
+from mocks import BOLTMESH, problems
 
 # Each rank of this job notes how it finds its devices, which last as long as the job.
 HOLDER = (
@@ -33,8 +33,8 @@ def test_every_mac_and_cable_of_a_hostfile_is_measured(make_macs, ssh):
         finally:
             holder.terminate()
     assert problems(report) == []
-    verdicts = [machine["regions"] for machine in report["machines"]]
-    assert [(each["measured"], each["scope"]) for each in verdicts] == [
+    diagnoses = [machine["regions"] for machine in report["machines"]]
+    assert [(each["measured"], each["scope"]) for each in diagnoses] == [
         (70, "protection-domain")
     ] * 2
     assert [cable["failure"] for cable in report["cables"]] == [None]

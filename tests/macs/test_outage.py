@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from pretend import BOLTMESH, TIMEOUT_S, eventually, script
+from mocks import BOLTMESH, TIMEOUT_S, eventually, script
 
 pytestmark = pytest.mark.root
 

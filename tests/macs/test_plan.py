@@ -4,7 +4,7 @@ import json
 import shlex
 
 import pytest
-from pretend import script
+from mocks import script
 
 CONFIG = {
     "model_type": "qwen2",

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from pretend import BOLTMESH, BUILD, REPOSITORY, TIMEOUT_S, eventually, problems, script
+from mocks import BOLTMESH, BUILD, REPOSITORY, TIMEOUT_S, eventually, problems, script
 
 ODD = """a b'c"d$HOME`touch pwned`;*\\!"""
 # Each rank leaves the process ids of itself and of a child, and a note when it gets SIGTERM.

@@ -8,7 +8,7 @@ import shlex
 import subprocess
 
 import pytest
-from pretend import BOLTMESH, REPOSITORY, TIMEOUT_S, problems, script
+from mocks import BOLTMESH, REPOSITORY, TIMEOUT_S, problems, script
 
 
 @pytest.fixture

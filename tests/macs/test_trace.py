@@ -5,7 +5,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from pretend import BOLTMESH
+from mocks import BOLTMESH
 from test_run import eventually
 
 CASE = {"collective": "all-reduce", "ranks": 2, "dtype": "f32", "op": "sum", "count": 1024}

@@ -93,7 +93,7 @@ def outcomes(directory, size):
 def run_watched(directory, size, program, link="virtual", env=None, closes=True):
     """Run a job, and return how each rank ended.
 
-    The launcher reports any breach of the virtual device's rules. There must be none, unless a
+    The launcher reports any violation of the virtual device's rules. There must be none, unless a
     rank is given no chance to close.
     """
     job = execute(run_command(size, watched(directory, program), link), env)

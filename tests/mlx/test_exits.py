@@ -55,7 +55,7 @@ def test_a_call_in_a_forked_child_ends_only_the_child(exits, tmp_path, link):
     ],
 )
 def test_the_rest_name_a_rank_that_goes(exits, tmp_path, link, case, status, closes):
-    first, guilty, last = run_watched(tmp_path, 3, [exits, case], link, closes=closes)
-    assert guilty == Outcome(status, "sum\n", "")
+    first, failed, last = run_watched(tmp_path, 3, [exits, case], link, closes=closes)
+    assert failed == Outcome(status, "sum\n", "")
     for rank in (first, last):
         assert_reported(rank, "error: rank 1")

@@ -77,9 +77,9 @@ def test_the_launcher_is_told_of_events(tmp_path, then, last):
 
 
 def test_a_rank_that_raises_ends_the_rest(tmp_path):
-    first, guilty, last = run_watched(tmp_path, 3, python("script.py", "one_raises", 3))
-    assert guilty.status == 1
-    assert "a bug in the script" in guilty.err and "boltmesh:" not in guilty.err
+    first, failed, last = run_watched(tmp_path, 3, python("script.py", "one_raises", 3))
+    assert failed.status == 1
+    assert "a bug in the script" in failed.err and "boltmesh:" not in failed.err
     for rank in (first, last):
         assert_reported(rank, "error: rank 1")
         assert rank.out == ""

@@ -16,7 +16,7 @@ if __name__ == "__main__":
     sys.path += [str(Path(__file__).resolve().parents[1] / name) for name in ("macs", "mlx")]
 
 from jobs import BUILD, COMMAND, LIBRARY, execute, run_command, started, wait_for
-from pretend import Macs
+from mocks import Macs
 
 C_LIBRARY = BUILD / f"libboltmesh{LIBRARY.suffix}"
 PYTHON_API = """

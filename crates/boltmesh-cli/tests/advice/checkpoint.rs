@@ -150,7 +150,7 @@ impl Hub {
             .collect();
         let listing = json!({"siblings": siblings}).to_string();
         let (status, body) = match (path.rsplit_once('/').unwrap(), last) {
-            _ if self.is_gated && !head.contains(&"Authorization: Bearer pretend".into()) => {
+            _ if self.is_gated && !head.contains(&"Authorization: Bearer mock".into()) => {
                 ("401 ".into(), &[][..])
             }
             (("/api/models/owner", "name"), _) => ("200 ".into(), listing.as_bytes()),
@@ -283,18 +283,18 @@ fn the_token_and_the_offline_switch_are_those_of_the_hubs_client() {
         is_gated: true,
         ..Hub::of(files())
     };
-    let (right, wrong) = (Some("pretend\n"), Some("other"));
+    let (right, wrong) = (Some("mock\n"), Some("other"));
     for (variables, stored, status, part) in [
         (&[][..], None, 1, "HTTP 401"),
         (&[], right, 0, "headers"),
         (
-            &[("HUGGING_FACE_HUB_TOKEN", "pretend")],
+            &[("HUGGING_FACE_HUB_TOKEN", "mock")],
             wrong,
             0,
             "headers",
         ),
         (
-            &[("HUGGING_FACE_HUB_TOKEN", "other"), ("HF_TOKEN", "pretend")],
+            &[("HUGGING_FACE_HUB_TOKEN", "other"), ("HF_TOKEN", "mock")],
             None,
             0,
             "headers",
@@ -302,7 +302,7 @@ fn the_token_and_the_offline_switch_are_those_of_the_hubs_client() {
         (
             &[
                 ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "On"),
-                ("HF_TOKEN", "pretend"),
+                ("HF_TOKEN", "mock"),
             ],
             right,
             1,

@@ -1,4 +1,4 @@
-//! `check`, and the usage of `discover` and `doctor`. Tests against pretend Macs are in `tests/macs`
+//! `check`, and the usage of `discover` and `doctor`. Tests against mock Macs are in `tests/macs`
 //! at the root of the repository.
 
 use std::process::Command;

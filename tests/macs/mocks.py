@@ -1,4 +1,4 @@
-"""Pretend Macs that keep state, for tests of anything that reaches Macs over ssh.
+"""Mock Macs that keep state, for tests of anything that reaches Macs over ssh.
 
     with Macs(tmp_path, ["a", "b", "c"], sshd=True) as macs:
         macs.mesh()
@@ -7,7 +7,7 @@
 With `sshd=True` (root only) each Mac is a real sshd in a network namespace of its own, and commands
 start in one more namespace, on the same Ethernet. Otherwise a stand-in `ssh` runs the command here.
 Either way the login shell is zsh, `sh` is bash, each Mac has its own home and /Library, the rest
-of the file system is shared, and macOS's programs are those of pretend_macos.py. Where there is no
+of the file system is shared, and macOS's programs are those of mock_macos.py. Where there is no
 zsh, bash takes its place and reads ~/.zshenv as zsh would.
 """
 
@@ -26,8 +26,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import pretend_macos
-from pretend_macos import State
+import mock_macos
+from mock_macos import State
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BOLTMESH_BUILD", REPOSITORY / "target/release")).resolve()
@@ -41,35 +41,35 @@ TIMEOUT_S = 240
 # (which sudo then wants) and `ssh-address` (where the stand-in ssh claims to have arrived).
 STUB = """#!/bin/sh
 name=${0##*/}
-while [ -e "$PRETEND_MAC/hang-$name" ]; do sleep 1; done
-[ -e "$PRETEND_MAC/missing-$name" ] && exit 127
-answer="$PRETEND_MAC/answers/$name${1+ }$*"
+while [ -e "$MOCK_MAC/hang-$name" ]; do sleep 1; done
+[ -e "$MOCK_MAC/missing-$name" ] && exit 127
+answer="$MOCK_MAC/answers/$name${1+ }$*"
 [ -f "$answer" ] && exec /bin/cat "$answer"
 case $name in
-  socketfilterfw) [ "$1" = --getappblocked ] && exec /bin/cat "$PRETEND_MAC/answers/$name $1" ;;
+  socketfilterfw) [ "$1" = --getappblocked ] && exec /bin/cat "$MOCK_MAC/answers/$name $1" ;;
   ps) exec /bin/ps "$@" ;;
   python3) case "$*" in *importlib.metadata*) exit 1 ;; esac; exec PYTHON "$@" ;;
 esac
 exec PYTHON -IS MACOS "$name" "$@"
 """
 CAT = """#!/bin/sh
-case ${1-} in /Library/*) exec /bin/cat "$PRETEND_MAC$1" ;; esac
+case ${1-} in /Library/*) exec /bin/cat "$MOCK_MAC$1" ;; esac
 exec /bin/cat "$@"
 """
 SUDO = """#!/bin/sh
 while :; do case $1 in -n) shift ;; -S) reads=1; shift ;; -p) shift 2 ;; *) break ;; esac; done
-if [ -e "$PRETEND_MAC/password" ]; then
+if [ -e "$MOCK_MAC/password" ]; then
   [ "${reads-}" ] || { echo 'sudo: a password is required' >&2; exit 1; }
   IFS= read -r given
-  [ "$given" = "$(/bin/cat "$PRETEND_MAC/password")" ] || { echo 'Sorry, try again.' >&2; exit 1; }
+  [ "$given" = "$(/bin/cat "$MOCK_MAC/password")" ] || { echo 'Sorry, try again.' >&2; exit 1; }
 fi
 for word; do
   shift
-  case $word in /Library/*) word=$PRETEND_MAC$word ;; esac
+  case $word in /Library/*) word=$MOCK_MAC$word ;; esac
   case $word in /usr/libexec/*) word=${word##*/} ;; esac
   set -- "$@" "$word"
 done
-PRETEND_SUDO=1 exec "$@"
+MOCK_SUDO=1 exec "$@"
 """
 PROGRAMS = (
     "system_profiler networksetup ifconfig ipconfig netstat route sw_vers rdma_ctl ibv_devices "
@@ -151,7 +151,7 @@ class Macs:
         programs = self.folder / "mac-bin"
         stub = STUB.replace("PYTHON", shlex.quote(sys.executable))
         for name in PROGRAMS.split():
-            script(programs / name, stub.replace("MACOS", shlex.quote(pretend_macos.__file__)))
+            script(programs / name, stub.replace("MACOS", shlex.quote(mock_macos.__file__)))
         script(programs / "cat", CAT)
         script(programs / "sudo", SUDO)
         # The Python of the Mac that commands start on is at the same path on all.
@@ -176,7 +176,7 @@ class Macs:
         return f"192.0.2.{10 + self.names.index(name)}"
 
     def state(self, name: str) -> State:
-        return pretend_macos.load(str(self.root(name)))
+        return mock_macos.load(str(self.root(name)))
 
     @contextmanager
     def edit(self, name: str) -> Iterator[State]:
@@ -184,7 +184,7 @@ class Macs:
         state = self.state(name)
         had_rdma = state["rdma"]
         yield state
-        pretend_macos.save(str(self.root(name)), state)
+        mock_macos.save(str(self.root(name)), state)
         for peer in [port["peer"] for port in state["ports"].values()]:
             if peer and state["rdma"] != had_rdma:
                 with self.edit(peer["name"]) as far:
@@ -291,15 +291,15 @@ class Macs:
         root = self.root(name)
         for part in ("answers", "home", "Library/LaunchDaemons"):
             (root / part).mkdir(parents=True)
-        pretend_macos.save(str(root), fresh_state(name, self.address(name)))
+        mock_macos.save(str(root), fresh_state(name, self.address(name)))
         zsh = shutil.which("zsh")
         shell = f"{zsh} -c " if zsh else "bash -c '[ ! -f .zshenv ] || . ./.zshenv; '"
         script(
             root / "login",
             f"""#!/bin/sh
-export PRETEND_MAC={shlex.quote(str(root))}
-export HOME="$PRETEND_MAC/home" PATH="$PRETEND_MAC/../mac-bin:{SYSTEM_PATH}"
-while [ -e "$PRETEND_MAC/asleep" ]; do sleep 1; done
+export MOCK_MAC={shlex.quote(str(root))}
+export HOME="$MOCK_MAC/home" PATH="$MOCK_MAC/../mac-bin:{SYSTEM_PATH}"
+while [ -e "$MOCK_MAC/asleep" ]; do sleep 1; done
 cd && exec {shell}"${{1-$SSH_ORIGINAL_COMMAND}}"
 """,
         )

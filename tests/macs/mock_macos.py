@@ -1,4 +1,4 @@
-"""The macOS programs of a pretend Mac, over one JSON file of state.
+"""The macOS programs of a mock Mac, over one JSON file of state.
 
 `save` renders the output of every read-only command into the Mac's `answers` folder, where a shell
 stub finds it without starting Python. Commands that change something run this file.
@@ -159,10 +159,10 @@ def change(state: State, words: list[str]) -> None:
 
 
 def main() -> None:
-    root, words = os.environ["PRETEND_MAC"], sys.argv[1:]
+    root, words = os.environ["MOCK_MAC"], sys.argv[1:]
     state = load(root)
     try:
-        if "PRETEND_SUDO" not in os.environ:
+        if "MOCK_SUDO" not in os.environ:
             raise ValueError("permission denied")
         if state["failing"] and state["failing"] in " ".join(words):
             raise ValueError("Input/output error")
