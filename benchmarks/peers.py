@@ -142,7 +142,7 @@ def _fixed(command: list[str]) -> Callable[[Path], list[list[str]]]:
 
 
 def _on_virtual_device(command: list[str], scratch: Path) -> list[list[str]]:
-    # The harshest reading of the rules, but for the size of a send. A breach fails the turn.
+    # The harshest reading of the rules, but for the size of a send. A violation fails the turn.
     device = ["--device-settings", "harsh,max_message=16773120"]
     return [[*boltmesh_run("virtual", 2, *device), "env", f"MEET={scratch}", *command]]
 

@@ -113,13 +113,14 @@ pub trait Link: Send {
     /// Room for `payload.len` is reserved, and `payload.start` is readable for that many bytes.
     unsafe fn send(&mut self, header: &RawHeader, payload: Payload);
 
-    /// Returns the next message, if one is whole. When none is, it also moves sending along, and
-    /// returns whatever credit the peer is running short of.
-    fn poll(&mut self) -> Option<Arrival>;
+    /// Puts the next message in `place`, and says whether one was whole. When none is, it also moves
+    /// sending along, and returns whatever credit the peer is running short of.
+    fn poll_into(&mut self, place: &mut Arrival) -> bool;
 
-    /// [`Self::poll`], straight into its place: copying a fresh [`Arrival`] stalls the processor.
-    fn poll_into(&mut self, place: &mut Arrival) -> bool {
-        self.poll().map(|arrival| *place = arrival).is_some()
+    /// [`Self::poll_into`], for callers in no hurry: copying a fresh [`Arrival`] stalls the processor.
+    fn poll(&mut self) -> Option<Arrival> {
+        let mut arrival = Arrival::NONE;
+        self.poll_into(&mut arrival).then_some(arrival)
     }
 
     /// Gives back the oldest message that was polled and not yet released.

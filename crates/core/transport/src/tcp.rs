@@ -322,16 +322,19 @@ impl Link for TcpLink {
         }
     }
 
-    fn poll(&mut self) -> Option<Arrival> {
+    fn poll_into(&mut self, place: &mut Arrival) -> bool {
         if self.fault.is_some() {
-            return None;
+            return false;
         }
         match self.receive() {
-            Ok(Some(arrival)) => return Some(arrival),
+            Ok(Some(arrival)) => {
+                *place = arrival;
+                return true;
+            }
             Ok(None) => self.flush(),
             Err(fault) => self.fault = Some(fault),
         }
-        None
+        false
     }
 
     fn release(&mut self) {

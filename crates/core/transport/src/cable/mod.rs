@@ -228,11 +228,6 @@ impl<Q: Queues> Link for Cable<Q> {
         }
     }
 
-    fn poll(&mut self) -> Option<Arrival> {
-        let mut arrival = Arrival::NONE;
-        self.poll_into(&mut arrival).then_some(arrival)
-    }
-
     fn poll_into(&mut self, place: &mut Arrival) -> bool {
         self.guarded(|cable| {
             if cable.closing {

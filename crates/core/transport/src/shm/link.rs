@@ -106,10 +106,10 @@ impl ShmLink {
     }
 
     #[inline]
-    fn receive(&mut self) -> Result<Option<Arrival>, Corrupt> {
+    fn receive(&mut self, place: &mut Arrival) -> Result<bool, Corrupt> {
         let cell = self.consumer.popped as usize % CELLS;
         let Some(message) = self.consumer.pop(self.incoming.queue())? else {
-            return Ok(None);
+            return Ok(false);
         };
         let start = match message.body {
             Body::Tiny(words) => words.as_ptr().cast(),
@@ -120,7 +120,8 @@ impl ShmLink {
                 self.shared_slot(shared_slot).cast_const()
             }
         };
-        Ok(Some(Arrival::whole(message.header, start, message.len)))
+        *place = Arrival::whole(message.header, start, message.len);
+        Ok(true)
     }
 }
 
@@ -165,15 +166,12 @@ impl Link for ShmLink {
         }
     }
 
-    #[inline]
-    fn poll(&mut self) -> Option<Arrival> {
-        if self.corrupt {
-            return None;
-        }
-        self.receive().unwrap_or_else(|Corrupt| {
-            self.corrupt = true;
-            None
-        })
+    fn poll_into(&mut self, place: &mut Arrival) -> bool {
+        !self.corrupt
+            && self.receive(place).unwrap_or_else(|Corrupt| {
+                self.corrupt = true;
+                false
+            })
     }
 
     fn release(&mut self) {

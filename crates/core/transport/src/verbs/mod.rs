@@ -196,18 +196,18 @@ fn register<'a>(
     Ok(ends.into_iter().map(|(_, end)| end).collect())
 }
 
-/// Tries queue pairs on all cables at once. Both ends of a cable reach the same verdicts.
+/// Tries queue pairs on all cables at once. Both ends of a cable reach the same outcomes.
 fn choose_lanes(ends: &mut [End], out_of_band: &mut dyn OutOfBand) -> Result<(), Diagnostic> {
     for _ in 0..FRAME_SELF_TESTS {
         let wanted = |end: &&mut End| {
             end.lanes[0].is_none() && !matches!(end.failure, Some(Failure::Refused(_)))
         };
         let mut trying: Vec<_> = ends.iter_mut().filter(wanted).collect();
-        let verdicts = self_test::run(&mut trying, Lane::Frame, Unit::FRAME, out_of_band)?;
-        for (end, verdict) in trying.into_iter().zip(verdicts) {
-            end.lanes[0] = verdict.as_ref().ok().copied();
+        let outcomes = self_test::run(&mut trying, Lane::Frame, Unit::FRAME, out_of_band)?;
+        for (end, outcome) in trying.into_iter().zip(outcomes) {
+            end.lanes[0] = outcome.as_ref().ok().copied();
             // If no further queue pair can be had, the cause is still that the first one was dead.
-            end.failure = verdict.err().map(|now| match (end.failure.take(), now) {
+            end.failure = outcome.err().map(|now| match (end.failure.take(), now) {
                 (Some(first), Failure::Refused(_)) => Failure::Refused(first.into()),
                 (_, now) => now,
             });
@@ -221,9 +221,9 @@ fn choose_lanes(ends: &mut [End], out_of_band: &mut dyn OutOfBand) -> Result<(),
                 && (end.long_receives_fail || !unit.by_frame)
         };
         let mut trying: Vec<_> = ends.iter_mut().filter(wanted).collect();
-        let verdicts = self_test::run(&mut trying, Lane::Bulk, unit, out_of_band)?;
-        for (end, verdict) in trying.into_iter().zip(verdicts) {
-            end.lanes[1] = verdict.ok();
+        let outcomes = self_test::run(&mut trying, Lane::Bulk, unit, out_of_band)?;
+        for (end, outcome) in trying.into_iter().zip(outcomes) {
+            end.lanes[1] = outcome.ok();
         }
     }
     Ok(())

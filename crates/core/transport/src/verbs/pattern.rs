@@ -67,7 +67,7 @@ pub(super) struct Progress {
     fault: Option<String>,
 }
 
-pub(super) enum Verdict {
+pub(super) enum Outcome {
     Passed,
     Failed {
         why: String,
@@ -200,13 +200,13 @@ impl PatternTest {
         }
     }
 
-    /// Acts on our note and the peer's. Stages and verdicts depend on nothing but the notes, so both
+    /// Acts on our note and the peer's. Stages and outcomes depend on nothing but the notes, so both
     /// ends decide alike.
     pub fn advance(
         &mut self,
         queues: &mut DeviceQueues,
         [ours, theirs]: [Progress; 2],
-    ) -> Option<Verdict> {
+    ) -> Option<Outcome> {
         let (sent, arrived) = (
             ours.sends + theirs.sends == 0,
             [ours.arrived, theirs.arrived],
@@ -217,7 +217,7 @@ impl PatternTest {
         let fault = ours.fault.clone().or(theirs.fault.clone());
         let failed = |why| {
             let long_receive = ours.long_receive_failed || theirs.long_receive_failed;
-            Some(Verdict::Failed { why, long_receive })
+            Some(Outcome::Failed { why, long_receive })
         };
 
         if self.stage == Stage::Segment {
@@ -255,7 +255,7 @@ impl PatternTest {
                     self.enter(Stage::Segment);
                     None
                 }
-                None => Some(Verdict::Passed),
+                None => Some(Outcome::Passed),
             };
         }
         if self.quiet_rounds >= ROUNDS_IN_FLIGHT || self.rounds > MOST_ROUNDS {

@@ -1,7 +1,7 @@
 //! One try at a lane, on many cables at once: connect a fresh queue pair, then pass a pattern both
 //! ways.
 //!
-//! After each step the two ends trade results, so they stay in step and reach the same verdict.
+//! After each step the two ends trade results, so they stay in step and reach the same outcome.
 //! Every note is sent before any is awaited, so no ring of ranks can wait on itself.
 
 use std::net::Ipv6Addr;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::pattern::{PatternTest, Progress, Verdict};
+use super::pattern::{Outcome, PatternTest, Progress};
 use super::queues::Unit;
 use super::sys::Address;
 use super::{End, advice, host, random};
@@ -63,7 +63,7 @@ struct SelfTest<'a, 'b> {
     offers: Option<[Offer; 2]>,
     /// Begun once both queue pairs are connected.
     test: Option<PatternTest>,
-    verdict: Option<Result<Agreed, Failure>>,
+    outcome: Option<Result<Agreed, Failure>>,
 }
 
 /// Tries a lane on each of `ends`, whose far ends do the same. The queue pairs that pass stay in
@@ -93,7 +93,7 @@ pub(super) fn run(
     )?;
     while self_tests
         .iter()
-        .any(|self_test| self_test.verdict.is_none())
+        .any(|self_test| self_test.outcome.is_none())
     {
         step(
             &mut self_tests,
@@ -103,15 +103,15 @@ pub(super) fn run(
         )?;
         poll_for_a_round(&mut self_tests);
     }
-    let verdicts = self_tests.into_iter().filter_map(|self_test| {
-        if let Some(Err(_)) = self_test.verdict
+    let outcomes = self_tests.into_iter().filter_map(|self_test| {
+        if let Some(Err(_)) = self_test.outcome
             && self_test.end.queues.remove(lane)
         {
             self_test.end.scratch.pop();
         }
-        self_test.verdict
+        self_test.outcome
     });
-    Ok(verdicts.collect())
+    Ok(outcomes.collect())
 }
 
 /// Takes a step on each undecided cable and trades the results. `then` gets ours and the peer's,
@@ -125,7 +125,7 @@ fn step<'a, 'b, T: Serialize + DeserializeOwned>(
     let mut told = Vec::new();
     for self_test in self_tests
         .iter_mut()
-        .filter(|self_test| self_test.verdict.is_none())
+        .filter(|self_test| self_test.outcome.is_none())
     {
         let ours: Note<T> = act(self_test).map_err(|error| (error.cause, error.next));
         out_of_band.tell(self_test.end.spec.peer, &ours);
@@ -135,7 +135,7 @@ fn step<'a, 'b, T: Serialize + DeserializeOwned>(
         match (ours, out_of_band.hear::<Note<T>>(self_test.end.spec.peer)?) {
             (Ok(ours), Ok(theirs)) => then(self_test, [ours, theirs]),
             (Err((cause, next)), _) | (_, Err((cause, next))) => {
-                self_test.verdict = Some(Err(Failure::Refused(Diagnostic { cause, next })));
+                self_test.outcome = Some(Err(Failure::Refused(Diagnostic { cause, next })));
             }
         }
     }
@@ -148,7 +148,7 @@ fn poll_for_a_round(self_tests: &mut [SelfTest]) {
         let (waited, mut busy) = (start.elapsed(), false);
         for self_test in self_tests
             .iter_mut()
-            .filter(|self_test| self_test.verdict.is_none())
+            .filter(|self_test| self_test.outcome.is_none())
         {
             if let Some(test) = &mut self_test.test {
                 busy |= test.poll(&mut self_test.end.queues);
@@ -169,7 +169,7 @@ impl<'a, 'b> SelfTest<'a, 'b> {
             unit,
             offers: None,
             test: None,
-            verdict: None,
+            outcome: None,
         }
     }
 
@@ -305,14 +305,14 @@ impl<'a, 'b> SelfTest<'a, 'b> {
 
     fn advance(&mut self, notes: [Progress; 2]) {
         let test = self.test.as_mut().expect("it is begun first");
-        self.verdict = test
+        self.outcome = test
             .advance(&mut self.end.queues, notes)
-            .map(|verdict| match verdict {
-                Verdict::Passed => {
+            .map(|outcome| match outcome {
+                Outcome::Passed => {
                     self.end.queues.set_unit(self.lane, self.unit);
                     Ok(self.agreed())
                 }
-                Verdict::Failed { why, long_receive } => {
+                Outcome::Failed { why, long_receive } => {
                     self.end.long_receives_fail |= long_receive;
                     Err(Failure::Dead(advice::dead_cable(
                         self.end.rank,

@@ -1,4 +1,4 @@
-//! Queues in memory that panic at any breach of the device's rules, and can lose and damage units.
+//! Queues in memory that panic at any violation of the device's rules, and can lose and damage units.
 
 use std::collections::VecDeque;
 use std::slice;

@@ -86,22 +86,24 @@ impl Link for Fallback {
         self.flush();
     }
 
-    fn poll(&mut self) -> Option<Arrival> {
+    fn poll_into(&mut self, place: &mut Arrival) -> bool {
         self.flush();
         let State { time, pipes, .. } = &mut *self.net.lock();
         let pipe = &mut pipes[self.pipe ^ 1];
         self.ended = pipe.messages.is_empty() && pipe.ended_at.is_some_and(|at| at <= time.now);
         let readable = |(at, _): &mut (Ns, _)| *at <= time.now && self.held_bytes < BUFFER_BYTES;
-        let (_, (header, payload)) = pipe.messages.pop_front_if(readable)?;
+        let Some((_, (header, payload))) = pipe.messages.pop_front_if(readable) else {
+            return false;
+        };
         if pipe.bytes >= BUFFER_BYTES {
             time.nudge(pipe.from, time.now);
         }
         time.note(self.pipe as u64);
         pipe.bytes -= weight(&payload);
         self.held_bytes += weight(&payload);
-        let arrival = Arrival::whole(header, payload.as_ptr(), payload.len());
+        *place = Arrival::whole(header, payload.as_ptr(), payload.len());
         self.held.push_back(payload);
-        Some(arrival)
+        true
     }
 
     fn release(&mut self) {

@@ -50,11 +50,13 @@ impl<L: Link> Link for Metered<L> {
         unsafe { self.link.send(header, payload) }
     }
 
-    fn poll(&mut self) -> Option<Arrival> {
-        let arrival = self.link.poll()?;
-        self.charge_copy(arrival.len);
-        self.held.push_back(arrival.len);
-        Some(arrival)
+    fn poll_into(&mut self, place: &mut Arrival) -> bool {
+        let arrived = self.link.poll_into(place);
+        if arrived {
+            self.charge_copy(place.len);
+            self.held.push_back(place.len);
+        }
+        arrived
     }
 
     fn release(&mut self) {
