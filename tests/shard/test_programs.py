@@ -37,7 +37,8 @@ def with_input(command, text):
 
 
 def test_generate_answers_once_and_says_how_it_split_in_one_line(model):
-    job = execute(run_command(3, [GENERATE, *arguments(model, "--prompt", PROMPT)]))
+    program = [sys.executable, "-m", "mlx_lm.generate", *arguments(model, "--prompt", PROMPT)]
+    job = execute(run_command(3, program))
     assert (job.status, job.out) == (0, alone(model)), job.err
     assert job.err == (
         f"boltmesh: splitting {model} (11.8 MB) by tensor over 3 ranks; "

@@ -48,7 +48,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let mut cluster = args.ranks.resolve()?;
     args.split.apply(&mut cluster)?;
     let facts = [
-        (environment::GENERATE, generate::adopt(&mut args.program)),
+        (environment::GENERATE, generate::is_program(&args.program)),
         (environment::PROGRESS, std::io::stderr().is_terminal()),
     ];
     for (name, _) in facts.into_iter().filter(|&(_, holds)| holds) {

@@ -189,6 +189,10 @@ class _MlxFinder:
         # `python -m` asks for a module's code, and would run that without importing the module.
         def redirect() -> None:
             if name in _PROGRAMS and is_rank():
+                import warnings
+
+                # It warns of a second copy of the module, which this prevents.
+                warnings.filterwarnings("ignore", f"'{name}' found in sys.modules", RuntimeWarning)
                 source = f"from {name} import main; main()"
                 loader.get_code = lambda _: compile(source, name, "exec")
 

@@ -119,10 +119,7 @@ fn generate_is_marked_only_as_the_launchers_own_program() {
     site.shell("-n 1", copy).finish().output();
     for (program, expected) in [
         ("./mlx_lm.generate -m 5", "1 -m 5\n"),
-        (
-            "./python3 -u -m mlx_lm.generate",
-            "1 -u -m mlx_lm generate\n",
-        ),
+        ("./python3 -m mlx_lm.generate", "1 -m mlx_lm.generate\n"),
         ("./python3 -m mlx_lm.chat", "-m mlx_lm.chat\n"),
         ("sh -c ./mlx_lm.generate", "\n"),
     ] {

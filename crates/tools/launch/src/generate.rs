@@ -7,10 +7,7 @@ use std::path::Path;
 use boltmesh_output::warn;
 
 /// Whether `words`, a program and its arguments, run `mlx_lm.generate` under the import hook.
-///
-/// `python -m mlx_lm.generate` would run a second copy of the module that the hook patches, so it
-/// is rewritten as `python -m mlx_lm generate`.
-pub fn adopt(words: &mut Vec<OsString>) -> bool {
+pub fn is_program(words: &[OsString]) -> bool {
     if !is_python(file_name(&words[0])) {
         return is_script(words);
     }
@@ -20,12 +17,7 @@ pub fn adopt(words: &mut Vec<OsString>) -> bool {
     let is_generate = match target {
         Target::Script(at) => is_script(&words[at..]),
         Target::Module(at, "mlx_lm") => words.get(at + 1).is_some_and(|word| word == "generate"),
-        Target::Module(at, "mlx_lm.generate") => {
-            let package = words[at].to_string_lossy().replace(".generate", "");
-            words.splice(at..=at, [package.into(), "generate".into()]);
-            true
-        }
-        Target::Module(..) => false,
+        Target::Module(_, module) => module == "mlx_lm.generate",
     };
     match switches.chars().find(|switch| "EIS".contains(*switch)) {
         Some(switch) if is_generate => {
@@ -100,10 +92,8 @@ fn file_name(word: &OsString) -> &str {
 mod tests {
     use super::*;
 
-    /// The line that is run, if it is recognised.
-    fn adopted(line: &str) -> Option<String> {
-        let mut words: Vec<OsString> = line.split(' ').map(OsString::from).collect();
-        adopt(&mut words).then(|| words.join(" ".as_ref()).into_string().unwrap())
+    fn is_recognised(line: &str) -> bool {
+        is_program(&line.split(' ').map(OsString::from).collect::<Vec<_>>())
     }
 
     #[test]
@@ -113,23 +103,13 @@ mod tests {
             "/a/bin/mlx_lm.generate",
             "./mlx_lm generate",
             "python -m mlx_lm generate",
+            "python -m mlx_lm.generate",
+            "python -Bum mlx_lm.generate -m 5",
+            "python -ummlx_lm.generate",
             "/a/python3.13t -u -X dev -Wignore -m mlx_lm generate",
             "python3 --check-hash-based-pycs never -- bin/mlx_lm.generate",
         ] {
-            assert_eq!(adopted(line).as_deref(), Some(line));
-        }
-    }
-
-    #[test]
-    fn the_module_is_run_through_its_package() {
-        for (line, expected) in [
-            ("-m mlx_lm.generate", "-m mlx_lm generate"),
-            ("-Bum mlx_lm.generate -m 5", "-Bum mlx_lm generate -m 5"),
-            ("-umlx_lm.generate", ""),
-            ("-ummlx_lm.generate", "-ummlx_lm generate"),
-        ] {
-            let line = adopted(&format!("python {line}")).unwrap_or_default();
-            assert_eq!(line.trim_start_matches("python "), expected);
+            assert!(is_recognised(line), "{line}");
         }
     }
 
@@ -143,6 +123,7 @@ mod tests {
             "pythonic -m mlx_lm.generate",
             "python",
             "python -m",
+            "python -umlx_lm.generate",
             "python --",
             "python - -m mlx_lm.generate",
             "python -c pass -m mlx_lm.generate",
@@ -151,7 +132,7 @@ mod tests {
             "python -m pdb -m mlx_lm.generate",
             "python -I -m mlx_lm generate",
         ] {
-            assert_eq!(adopted(line), None, "{line}");
+            assert!(!is_recognised(line), "{line}");
         }
     }
 }

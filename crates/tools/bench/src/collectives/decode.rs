@@ -7,7 +7,7 @@ use boltmesh::{DType, Op};
 use boltmesh_cluster::text::count;
 use boltmesh_hub::checkpoint::Checkpoint;
 use boltmesh_launch::launcher;
-use boltmesh_launch::options::{Cluster, Link, up_to};
+use boltmesh_launch::options::{Cluster, up_to};
 use boltmesh_launch::python::Python;
 use boltmesh_output::table::{Table, time};
 use boltmesh_output::{byte_size, print, tell, usage};
@@ -167,12 +167,8 @@ impl Options {
         }
         let token = self.token(dtypes, ranks)?;
         let backends = if self.mlx { &self.backend[..] } else { &[] };
-        let has_rdma = cluster.matrix.has_cables() && cluster.link != Some(Link::Virtual);
-        if !has_rdma
-            && backends
-                .iter()
-                .any(|backend| matches!(backend, Backend::Jaccl | Backend::JacclRing))
-        {
+        let is_jaccl = |backend| matches!(backend, &Backend::Jaccl | &Backend::JacclRing);
+        if !cluster.uses_rdma() && backends.iter().any(is_jaccl) {
             return Err(usage(
                 "JACCL runs only on Thunderbolt cables; give a --hostfile that names them",
             ));
