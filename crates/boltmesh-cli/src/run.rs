@@ -55,31 +55,18 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         // First, so that --env overrides it.
         cluster.env.insert(0, (name.into(), "1".into()));
     }
-    let trace = args
-        .trace
-        .map(std::path::absolute)
-        .transpose()
-        .context("--trace")?;
+    let absolute = |path: Option<PathBuf>| path.map(std::path::absolute).transpose();
+    let trace = absolute(args.trace).context("--trace")?;
     let calls = args.trace_calls.map(|calls| calls.to_string().into());
     cluster
         .env
         .extend(calls.map(|calls| ("BOLTMESH_TRACE_CALLS".into(), calls)));
     let name = args.program.remove(0);
-    let directory = args
-        .cwd
-        .map(std::path::absolute)
-        .transpose()
-        .context("--cwd")?;
-    let job = Job {
-        program: launcher::user_program(&cluster, name),
-        args: args.program,
-        directory,
-        prefix: args.prefix,
-        exchange: None,
-        trace: trace.clone(),
-    };
+    let mut job = Job::new(launcher::user_program(&cluster, name), args.program);
+    job.directory = absolute(args.cwd).context("--cwd")?;
+    job.trace = trace.clone();
     let _label = crate::trace::Label::write(&cluster, &job)?;
-    let code = launcher::run(&cluster, job)?;
+    let code = launcher::run(&cluster, job, args.prefix)?;
     if code == 0 && trace.is_some_and(|directory| !directory.join(file_name(0)).exists()) {
         warn("there is no trace, as the program never joined the job");
     }

@@ -9,9 +9,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Result, ensure};
 use boltmesh::clock::local_time;
 use boltmesh::{RankState, RankStatus};
+use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::{list, printable};
-use boltmesh_launch::environment;
 use boltmesh_launch::registry::{self, Record};
+use boltmesh_launch::{environment, in_parallel};
 use boltmesh_output::table::lined_up;
 use boltmesh_output::{byte_size, print};
 use serde::Serialize;
@@ -58,37 +59,21 @@ pub fn run(args: Args) -> Result<ExitCode> {
             let secret = secret.map(|secret| secret.into_encoded_bytes());
             vec![ask(coordinator, secret, record.as_ref())]
         }
-        None => {
-            let records = registry::live()?;
-            std::thread::scope(|scope| {
-                let asking = records.iter().map(|record| {
-                    scope.spawn(|| ask(record.coordinator.clone(), None, Some(record)))
-                });
-                let asking: Vec<_> = asking.collect();
-                asking
-                    .into_iter()
-                    .map(|job| job.join().expect("asking does not panic"))
-                    .collect()
-            })
-        }
+        None => in_parallel(registry::live()?, |record| {
+            ask(record.coordinator.clone(), None, Some(&record))
+        }),
     };
-    if args.json {
-        print(format!(
-            "{:#}\n",
-            serde_json::json!({"version": 1, "jobs": jobs})
-        ))?;
-    } else {
-        print(
-            jobs.iter()
-                .map(|job| describe(job, args.calls))
-                .collect::<Vec<_>>()
-                .join("\n"),
-        )?;
-    }
+    let texts: Vec<_> = jobs.iter().map(|job| describe(job, args.calls)).collect();
+    print(match args.json {
+        true => format!("{:#}\n", serde_json::json!({"version": 1, "jobs": jobs})),
+        false => texts.join("\n"),
+    })?;
     ensure!(
         !jobs.is_empty(),
-        "no job that you started on this machine is running\n  \
-         next: for a job from another launcher or machine, give --coordinator ADDRESS:PORT"
+        Diagnostic::new(
+            "no job that you started on this machine is running",
+            "for a job from another launcher or machine, give --coordinator ADDRESS:PORT"
+        )
     );
     let is_lost =
         |rank: &RankStatus| matches!(rank.kind(), Some(RankState::Silent | RankState::Dead));
@@ -106,7 +91,8 @@ fn ask(coordinator: String, secret: Option<Vec<u8>>, record: Option<&Record>) ->
     };
     let error = answer.as_ref().err().map(|error| match record {
         Some(_) if is_refused(&coordinator) => {
-            "rank 0 is not listening: it has yet to join, or has left\n  next: ask again in a moment".into()
+            let cause = "rank 0 is not listening: it has yet to join, or has left";
+            Diagnostic::new(cause, "ask again in a moment").to_string()
         }
         _ => error.to_string(),
     });
@@ -145,11 +131,8 @@ fn describe(job: &Job, with_calls: bool) -> String {
         ..IDLE_MS => "busy".into(),
         _ => format!("idle for {}", span(idle_ms)),
     };
-    let _ = write!(
-        text,
-        "\n  up since {since} ({}), {activity}",
-        span(job.ranks[0].up_ms)
-    );
+    let up = span(job.ranks[0].up_ms);
+    let _ = writeln!(text, "\n  up since {since} ({up}), {activity}");
     // The empty column indents the rest.
     let cells = |rank: &RankStatus| {
         let state = match rank.kind() {
@@ -175,19 +158,12 @@ fn describe(job: &Job, with_calls: bool) -> String {
             },
         ]
     };
-    let waiting = if job.ranks.iter().any(is_held_up) {
-        "waiting in"
-    } else {
-        ""
-    };
+    let is_waiting = job.ranks.iter().any(is_held_up);
+    let waiting = if is_waiting { "waiting in" } else { "" };
     let heading = ["", "rank", "host", "state", "cables", "memory", waiting].map(String::from);
     let rows = [heading].into_iter().chain(job.ranks.iter().map(cells));
-    let _ = write!(
-        text,
-        "\n{}",
-        lined_up(rows.map(Vec::from).collect()).trim_end()
-    );
-    if with_calls || job.ranks.iter().any(is_held_up) {
+    text += lined_up(rows.map(Vec::from).collect()).trim_end();
+    if with_calls || is_waiting {
         text += &last_calls(job);
     }
     text + "\n"
@@ -214,12 +190,7 @@ fn last_calls(job: &Job) -> String {
         if rank.recent.is_empty() || job.ranks[..index].iter().any(|other| same(&other)) {
             continue;
         }
-        let ranks: Vec<_> = job
-            .ranks
-            .iter()
-            .filter(same)
-            .map(|other| other.rank)
-            .collect();
+        let ranks: Vec<_> = job.ranks.iter().filter(same).map(|it| it.rank).collect();
         let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
         let _ = write!(text, "\nlast calls of {noun} {}:", list(ranks));
         for call in &rank.recent {

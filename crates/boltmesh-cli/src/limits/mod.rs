@@ -113,7 +113,9 @@ impl Args {
         };
         let surveyed = survey(&mut ranks, cluster.matrix.rows(), &options);
         let stopped = ranks.dismiss();
-        device.map(|device| device.record()).transpose()?;
+        device
+            .map(|device| device.record(boltmesh_output::tell))
+            .transpose()?;
         if let Some(code) = stopped {
             report::write(io::stderr(), "interrupted; no report was written\n")?;
             return Ok(code.into());

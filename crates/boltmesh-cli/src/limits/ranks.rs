@@ -11,7 +11,7 @@ use boltmesh_launch::launcher::{self, Job, connection};
 use boltmesh_launch::options::Cluster;
 use boltmesh_launch::virtual_device::VirtualDevice;
 use boltmesh_launch::wire::{Order, Program, Report, Stream};
-use boltmesh_output::rank_name;
+use boltmesh_output::{rank_name, tell};
 
 use super::agent::{self, News};
 
@@ -27,18 +27,9 @@ pub struct Ranks {
 impl Ranks {
     /// Starts an agent on each rank. The inner error is an exit code, whose cause has been told.
     pub fn start(cluster: &Cluster, device: Option<&VirtualDevice>) -> Result<Result<Self, u8>> {
-        let job = Job {
-            program: Program::Boltmesh,
-            args: vec![
-                agent::AGENT.into(),
-                cluster.timeout.as_secs_f64().to_string().into(),
-            ],
-            directory: None,
-            prefix: false,
-            trace: None,
-            exchange: None,
-        };
-        let connections = match launcher::prepare(cluster, &job, device, &[])? {
+        let timeout = cluster.timeout.as_secs_f64().to_string();
+        let job = Job::new(Program::Boltmesh, vec![agent::AGENT.into(), timeout.into()]);
+        let connections = match launcher::prepare(cluster, &job, device, &[], tell)? {
             Ok((connections, _)) => connections,
             Err(code) => return Ok(Err(code)),
         };

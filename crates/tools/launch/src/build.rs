@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use boltmesh_base::Diagnostic;
 use xxhash_rust::xxh3::Xxh3;
 
 /// The hidden subcommand that runs [`judge`].
@@ -27,12 +28,16 @@ pub fn mpi_library() -> Result<PathBuf> {
         executable.with_file_name(&name),
         executable.with_file_name("deps").join(&name),
     ];
-    places.into_iter().find(|path| path.is_file()).with_context(|| {
-        format!(
-            "{name} is not beside {}\n  next: install boltmesh again, or build all of it with cargo build --release",
-            executable.display()
-        )
-    })
+    places
+        .into_iter()
+        .find(|path| path.is_file())
+        .with_context(|| {
+            let next = "install boltmesh again, or build all of it with cargo build --release";
+            Diagnostic::new(
+                format!("{name} is not beside {}", executable.display()),
+                next,
+            )
+        })
 }
 
 /// This installation.

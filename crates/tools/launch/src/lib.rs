@@ -19,3 +19,16 @@ mod sys;
 pub mod topology;
 pub mod virtual_device;
 pub mod wire;
+
+/// Does `work` for all the items at once, each on a thread, and returns the results in their order.
+pub fn in_parallel<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    work: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let spawn = |item| scope.spawn(|| work(item));
+        let threads: Vec<_> = items.into_iter().map(spawn).collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        (results.map(|result| result.expect("no worker panics"))).collect()
+    })
+}

@@ -1,7 +1,8 @@
 //! `--only`: some of a hostfile's hosts, and the cables among them.
 
 use anyhow::Result;
-use boltmesh_cluster::text::{count, list, printable, quoted};
+use boltmesh_base::Diagnostic;
+use boltmesh_base::text::{count, list, printable, quoted};
 use boltmesh_cluster::{Host, Matrix};
 use boltmesh_output::usage;
 use boltmesh_schedule::Graph;
@@ -11,31 +12,31 @@ pub fn choose(names: &[String], hosts: &[Host], matrix: &Matrix) -> Result<(Vec<
     let mut members: Vec<usize> = Vec::new();
     for name in names {
         let entries = entries_named(name, hosts);
-        match entries.iter().find(|entry| !members.contains(entry)) {
-            Some(&entry) => members.push(entry),
-            None if entries.is_empty() => {
-                return Err(usage(format!(
-                    "--only names {}, which is not in the hostfile\n  next: choose from {}",
-                    quoted(name),
-                    list(hosts.iter().map(|host| printable(&host.ssh)))
-                )));
-            }
-            None => {
-                return Err(usage(format!(
-                    "--only names {} too often, as the hostfile has {} there\n  \
-                     next: name a host once for each of its entries",
-                    quoted(name),
-                    count(entries.len(), "rank")
-                )));
-            }
+        if let Some(&entry) = entries.iter().find(|entry| !members.contains(entry)) {
+            members.push(entry);
+            continue;
         }
+        let (name, known) = (quoted(name), hosts.iter().map(|host| printable(&host.ssh)));
+        return Err(usage(match entries.len() {
+            0 => Diagnostic::new(
+                format!("--only names {name}, which is not in the hostfile"),
+                format!("choose from {}", list(known)),
+            ),
+            ranks => Diagnostic::new(
+                format!(
+                    "--only names {name} too often, as the hostfile has {} there",
+                    count(ranks, "rank")
+                ),
+                "name a host once for each of its entries",
+            ),
+        }));
     }
     let cables = |i: usize, j: usize| matrix.devices(members[i], members[j]).len();
     if matrix.has_cables() && !Graph::from_fn(members.len(), cables).is_connected() {
-        return Err(usage(format!(
-            "--only names {}, which the cables among them do not connect\n  \
-             next: add the hosts that lie between them, or give --link tcp",
-            list(names.iter().map(|name| printable(name)))
+        let names = list(names.iter().map(|name| printable(name)));
+        return Err(usage(Diagnostic::new(
+            format!("--only names {names}, which the cables among them do not connect"),
+            "add the hosts that lie between them, or give --link tcp",
         )));
     }
     let chosen = members.iter().map(|&entry| hosts[entry].clone());

@@ -11,7 +11,7 @@ use boltmesh_output::tell;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::launcher::{self, Verdict, user_program};
+use crate::launcher::{self, Outcome, user_program};
 use crate::options::Cluster;
 
 const MARK: &str = "boltmesh-report ";
@@ -54,7 +54,7 @@ impl Python {
         cluster: &Cluster,
         (source, request): (&str, &impl Serialize),
         mut hear: impl FnMut(T) -> Result<()> + Send,
-    ) -> Result<Verdict> {
+    ) -> Result<Outcome> {
         let program = (
             user_program(cluster, self.name()),
             Self::arguments(source, request)?,

@@ -7,11 +7,9 @@ use std::io::{Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use boltmesh_output::random;
+use anyhow::{Context, Result};
+use boltmesh_base::Diagnostic;
 use serde::{Deserialize, Serialize};
-
-use crate::sys;
 
 const VERSION: u32 = 1;
 const MAX_RECORD_BYTES: u64 = 64 << 10;
@@ -27,17 +25,8 @@ pub struct Record {
     pub secret: String,
 }
 
-/// A record, for as long as this lives.
-pub struct Registration {
-    path: PathBuf,
-    _lock: File,
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
-}
+/// A record, for as long as this lives. Only its owner can open it.
+pub type Registration = tempfile::NamedTempFile;
 
 pub fn register(
     program: String,
@@ -63,22 +52,16 @@ pub fn register(
         secret,
     };
     loop {
-        let path = directory.join(format!("{:016x}.json", u64::from_ne_bytes(random()?)));
-        let mut file = File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&path)
-            .with_context(|| format!("cannot create {}", path.display()))?;
-        let registration = Registration {
-            path,
-            _lock: file.try_clone()?,
-        };
-        file.lock()?;
+        let file = tempfile::Builder::new()
+            .prefix("")
+            .suffix(".json")
+            .tempfile_in(&directory);
+        let mut file = file.with_context(|| format!("cannot write in {}", directory.display()))?;
+        file.as_file().lock()?;
         // Until it was locked, it looked stale to others.
-        if registration.path.exists() {
+        if file.path().exists() {
             file.write_all(&serde_json::to_vec(&record)?)?;
-            return Ok(registration);
+            return Ok(file);
         }
     }
 }
@@ -89,11 +72,13 @@ pub fn live() -> Result<Vec<Record>> {
     let Ok(metadata) = fs::symlink_metadata(&directory) else {
         return Ok(Vec::new());
     };
-    ensure!(
-        metadata.is_dir() && is_private(&metadata),
-        "{} is not a directory that only you can open\n  next: remove it",
-        directory.display()
-    );
+    if !metadata.is_dir() || !is_private(&metadata) {
+        let cause = format!(
+            "{} is not a directory that only you can open",
+            directory.display()
+        );
+        return Err(Diagnostic::new(cause, "remove it").into());
+    }
     let entries =
         fs::read_dir(&directory).with_context(|| format!("cannot read {}", directory.display()))?;
     let mut records: Vec<_> = entries
@@ -124,7 +109,7 @@ fn read(path: &Path) -> Option<Record> {
 }
 
 fn is_private(metadata: &fs::Metadata) -> bool {
-    metadata.uid() == sys::user_id() && metadata.mode() & 0o077 == 0
+    metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o077 == 0
 }
 
 fn directory() -> Result<PathBuf> {

@@ -117,18 +117,9 @@ pub fn run_all<'a>(
     jobs: impl IntoIterator<Item = (&'a str, String)>,
     timeout: Duration,
 ) -> Vec<Reply> {
-    thread::scope(|scope| {
-        // One after another: on macOS a pipe made during another thread's fork can leak into its child.
-        let spawn = |(host, script): (&str, String)| {
-            let started = start(host);
-            scope.spawn(move || finish(started, &script, timeout))
-        };
-        let threads: Vec<_> = jobs.into_iter().map(spawn).collect();
-        let replies = threads.into_iter().map(|thread| thread.join());
-        replies
-            .map(|reply| reply.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
+    // One after another: on macOS a pipe made during another thread's fork can leak into its child.
+    let started = jobs.into_iter().map(|(host, script)| (start(host), script));
+    crate::in_parallel(started, |(child, script)| finish(child, &script, timeout))
 }
 
 fn start(host: &str) -> io::Result<Child> {

@@ -1,18 +1,12 @@
 //! The system calls that the standard library lacks.
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use libc::c_int;
+use rustix::event::{PollFd, poll};
 use rustix::process::{Resource, getrlimit, setrlimit};
-
-pub fn user_id() -> u32 {
-    // SAFETY: takes no arguments and cannot fail.
-    unsafe { libc::geteuid() }
-}
 
 /// Signals a process, or the group `-target`. Returns whether there was one. Signal 0 only asks.
 pub fn kill(target: i32, signal: c_int) -> bool {
@@ -46,11 +40,7 @@ pub fn reap() -> Option<(i32, ExitStatus)> {
 
 /// Starts the command in a session of its own, out of reach of the terminal's signals.
 pub fn detach(command: &mut Command) {
-    let new_session = || {
-        // SAFETY: takes no arguments.
-        unsafe { libc::setsid() };
-        Ok(())
-    };
+    let new_session = || Ok(rustix::process::setsid().map(drop)?);
     // SAFETY: `setsid` may be called between fork and exec.
     unsafe { command.pre_exec(new_session) };
 }
@@ -100,47 +90,11 @@ pub fn children(pid: i32) -> Vec<i32> {
     entries.filter_map(child).collect()
 }
 
-pub fn set_nonblocking(file: impl AsFd) -> io::Result<()> {
-    let fd = file.as_fd().as_raw_fd();
-    // SAFETY: the descriptor is open, and these commands take only numbers.
-    match unsafe {
-        libc::fcntl(
-            fd,
-            libc::F_SETFL,
-            libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK,
-        )
-    } {
-        -1 => Err(io::Error::last_os_error()),
-        _ => Ok(()),
-    }
-}
-
-/// What [`wait_for`] can wait for.
-#[derive(Clone, Copy)]
-pub enum Interest<'a> {
-    Read(BorrowedFd<'a>),
-    Write(BorrowedFd<'a>),
-}
-
 /// Sleeps until a file is ready, a signal comes or the time is up. Returns whether one is ready.
-pub fn wait_for(interests: &[Interest], limit: Option<Duration>) -> bool {
-    let entry = |interest: &Interest| {
-        let (fd, events) = match interest {
-            Interest::Read(fd) => (fd.as_raw_fd(), libc::POLLIN),
-            Interest::Write(fd) => (fd.as_raw_fd(), libc::POLLOUT),
-        };
-        libc::pollfd {
-            fd,
-            events,
-            revents: 0,
-        }
-    };
-    let mut entries: Vec<_> = interests.iter().map(entry).collect();
-    let ms = limit.map_or(-1, |limit| {
-        limit.as_micros().div_ceil(1000).min(1 << 30) as c_int
-    });
-    // SAFETY: the pointer and the length describe `entries`.
-    unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as libc::nfds_t, ms) > 0 }
+pub fn wait_for(interests: &mut [PollFd], limit: Option<Duration>) -> bool {
+    // macOS takes whole milliseconds, in 32 bits.
+    let limit = limit.and_then(|limit| limit.min(Duration::from_secs(1 << 20)).try_into().ok());
+    poll(interests, limit.as_ref()).is_ok_and(|ready| ready > 0)
 }
 
 /// Whether the signal is ignored, as SIGHUP is under `nohup`.

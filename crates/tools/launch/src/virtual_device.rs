@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use boltmesh_base::Diagnostic;
 use boltmesh_fabric::{Fabric, Report};
+use boltmesh_output::byte_size;
 use boltmesh_output::files::Destination;
-use boltmesh_output::{byte_size, tell};
 
 use crate::environment;
 use crate::options::Cluster;
@@ -41,23 +42,25 @@ impl VirtualDevice {
 
     /// Reports on the job that has ended, in which `unclosed` were killed or frozen, and had no chance to close. Returns
     /// whether the device's rules were kept.
-    pub fn conclude(self, unclosed: &[usize]) -> Result<bool> {
+    pub fn conclude(self, unclosed: &[usize], mut say: impl FnMut(String)) -> Result<bool> {
         unclosed.iter().for_each(|&rank| self.fabric.excuse(rank));
-        let report = self.record()?;
+        let report = self.record(&mut say)?;
         if !report.breaches.is_empty() {
-            tell(format_args!(
-                "error: the job broke the virtual device's rules\n  {}\n  next: on a Mac this could lose data or hang the driver; please report it",
+            let cause = format!(
+                "the job broke the virtual device's rules\n  {}",
                 report.breaches.join("\n  ")
-            ));
+            );
+            let next = "on a Mac this could lose data or hang the driver; please report it";
+            say(format!("error: {}", Diagnostic::new(cause, next)));
         }
         Ok(report.breaches.is_empty())
     }
 
-    /// Prints and writes the counts, if that was asked for.
-    pub fn record(&self) -> Result<Report> {
+    /// Says and writes the counts, if that was asked for.
+    pub fn record(&self, say: impl FnOnce(String)) -> Result<Report> {
         let report = self.fabric.report();
         if self.stats {
-            tell(counts(&report));
+            say(counts(&report));
         }
         if let Some(file) = &self.report_file {
             let mut json = serde_json::to_value(&report)?;

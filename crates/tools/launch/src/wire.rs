@@ -64,6 +64,11 @@ pub struct Spec {
     pub terminal: Option<Window>,
 }
 
+/// The value that a list of variables gives to one of them: later entries override earlier ones.
+pub fn value_of(env: &[(OsString, OsString)], name: &str) -> Option<OsString> {
+    Some(env.iter().rfind(|(key, _)| key == name)?.1.clone())
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Window {
     pub rows: u16,

@@ -24,6 +24,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use boltmesh::events::Event;
 use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM};
+use rustix::event::{PollFd, PollFlags};
 
 use self::events::Events;
 use self::family::Family;
@@ -32,7 +33,7 @@ pub use self::prepare::find_program;
 use self::prepare::{Prepared, Started};
 use self::recording::Recording;
 use crate::environment;
-use crate::sys::{self, Interest};
+use crate::sys;
 use crate::wire::{self, BEAT, OUT_OF_REACH, Order, Refusal, Report, Spec};
 
 /// The hidden subcommand.
@@ -124,7 +125,7 @@ fn serve(
 
 /// Orders and signals, behind one file to wait on.
 struct Inbox {
-    bell: UnixStream,
+    wakeups: UnixStream,
     orders: Receiver<Order>,
     /// This process was told to stop.
     signalled: Arc<AtomicBool>,
@@ -134,28 +135,28 @@ struct Inbox {
 
 impl Inbox {
     fn open(mut stdin: File) -> io::Result<Self> {
-        let (bell, mut ringer) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
-        ringer.set_nonblocking(true)?;
+        let (wakeups, mut waker) = UnixStream::pair()?;
+        wakeups.set_nonblocking(true)?;
+        waker.set_nonblocking(true)?;
         let [signalled, hung_up]: [Arc<AtomicBool>; 2] = Default::default();
         for signal in [SIGCHLD, SIGHUP, SIGINT, SIGTERM] {
             if signal != SIGCHLD {
                 signal_hook::flag::register(signal, signalled.clone())?;
             }
-            signal_hook::low_level::pipe::register(signal, ringer.try_clone()?)?;
+            signal_hook::low_level::pipe::register(signal, waker.try_clone()?)?;
         }
         let (sender, orders) = mpsc::channel();
         let gone = hung_up.clone();
         std::thread::spawn(move || {
             while let Ok(order) = wire::read(&mut stdin) {
                 let _ = sender.send(order);
-                let _ = ringer.write(&[0]);
+                let _ = waker.write(&[0]);
             }
             gone.store(true, SeqCst);
-            let _ = ringer.write(&[0]);
+            let _ = waker.write(&[0]);
         });
         Ok(Self {
-            bell,
+            wakeups,
             orders,
             signalled,
             hung_up,
@@ -194,7 +195,7 @@ impl Agent<'_> {
     /// Returns when the job is ending, and the rank and all its descendants have gone.
     fn watch(&mut self, inbox: &Inbox) {
         loop {
-            while matches!((&inbox.bell).read(&mut [0; 256]), Ok(1..)) {}
+            while matches!((&inbox.wakeups).read(&mut [0; 256]), Ok(1..)) {}
             inbox.orders.try_iter().for_each(|order| self.obey(order));
             if self.is_alone(inbox) {
                 self.terminate();
@@ -240,8 +241,8 @@ impl Agent<'_> {
                 _ => RECHECK,
             };
             let mut interests = self.pipes.interests();
-            interests.push(Interest::Read(inbox.bell.as_fd()));
-            sys::wait_for(&interests, Some(limit));
+            interests.push(PollFd::new(&inbox.wakeups, PollFlags::IN));
+            sys::wait_for(&mut interests, Some(limit));
             if !self.paused && self.spec.patience.is_some() {
                 self.silence += now.elapsed().min(BEAT);
             }
@@ -286,12 +287,8 @@ impl Agent<'_> {
     /// has already joined takes no notice.
     fn stand_in(&self) {
         let (rank, coordinator) = (self.spec.rank, self.coordinator.clone());
-        let secret = self
-            .spec
-            .env
-            .iter()
-            .rfind(|(name, _)| name == environment::SECRET);
-        let secret = secret.map(|(_, secret)| secret.as_encoded_bytes().to_vec());
+        let secret = wire::value_of(&self.spec.env, environment::SECRET);
+        let secret = secret.map(|secret| secret.into_encoded_bytes());
         let cause =
             format!("rank {rank} exited with code 0 while others were waiting for it to join");
         let next = "have every rank take the same path to mx.distributed.init()";

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::process::Child;
 use std::sync::mpsc::Sender;
 
+use rustix::event::{PollFd, PollFlags};
+
 use super::terminal::{self, Terminal};
-use crate::sys::{self, Interest};
 use crate::wire::{CHUNK_BYTES, OUTPUT_WINDOW_CHUNKS, Report, Stream};
 
 /// Enough to empty the largest pipe that a rank can make, 1 MiB.
@@ -38,7 +39,8 @@ impl Pipes {
     ) -> io::Result<Self> {
         fn adopt(pipe: Option<impl Into<OwnedFd>>) -> io::Result<Option<File>> {
             let file = pipe.map(|pipe| File::from(pipe.into()));
-            file.as_ref().map(sys::set_nonblocking).transpose()?;
+            file.iter()
+                .try_for_each(|file| rustix::io::ioctl_fionbio(file, true))?;
             Ok(file)
         }
         let (stdin, stdout) = match &terminal {
@@ -92,15 +94,15 @@ impl Pipes {
     }
 
     /// What would let [`pump`](Self::pump) do more.
-    pub fn interests(&self) -> Vec<Interest<'_>> {
+    pub fn interests(&self) -> Vec<PollFd<'_>> {
         let wanted = Stream::BOTH
             .into_iter()
             .filter(|&stream| self.lossy || self.has_credit(stream));
         let outputs = wanted.filter_map(|stream| self.outputs[stream as usize].as_ref());
         let stdin = self.stdin.as_ref().filter(|_| !self.unwritten.is_empty());
         outputs
-            .map(|pipe| Interest::Read(pipe.as_fd()))
-            .chain(stdin.map(|pipe| Interest::Write(pipe.as_fd())))
+            .map(|pipe| PollFd::new(pipe, PollFlags::IN))
+            .chain(stdin.map(|pipe| PollFd::new(pipe, PollFlags::OUT)))
             .collect()
     }
 

@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result};
+use boltmesh_base::Diagnostic;
 use boltmesh_output::random;
 use tempfile::TempDir;
 
 use super::events::Events;
 use super::hook;
 use super::terminal::Terminal;
-use crate::wire::{Program, Ready, Refusal, Spec};
+use crate::wire::{Program, Ready, Refusal, Spec, value_of};
 use crate::{build, environment, sys};
 
 /// Below the ports that Linux and macOS hand out by themselves, so no connection takes ours by chance.
@@ -69,31 +70,29 @@ impl<'a> Prepared<'a> {
         if spec.directory.is_some() {
             command.env("PWD", std::env::current_dir()?);
         }
-        let reservation = (spec.rank == 0).then(reserve_port).transpose()?;
+        let (port, _reservation) = (spec.rank == 0).then(reserve_port).transpose()?.unzip();
         let ready = Ready {
-            port: reservation.as_ref().map(|(port, _)| *port),
+            port,
             ssh_ends: ssh_ends(),
             tunnels: (spec.rank == 0).then(tunnels).unwrap_or_default(),
             warning,
         };
-        let _reservation = reservation.map(|(_, socket)| socket);
-        Ok((
-            Self {
-                spec,
-                command,
-                _reservation,
-            },
-            ready,
-        ))
+        let prepared = Self {
+            spec,
+            command,
+            _reservation,
+        };
+        Ok((prepared, ready))
     }
 
     /// Starts the rank in a process group of its own.
     pub fn spawn(&mut self, coordinator: &str, trace: Option<&Path>) -> Result<Started, Refusal> {
         let (scratch, events) = self.write_files().map_err(|error| {
-            anyhow::anyhow!(
-                "cannot write temporary files in {}: {}\n  next: set TMPDIR to a directory that you can write to and that has room",
-                std::env::temp_dir().display(),
-                error.kind()
+            let (place, why) = (std::env::temp_dir(), error.kind());
+            let cause = format!("cannot write temporary files in {}: {why}", place.display());
+            Diagnostic::new(
+                cause,
+                "set TMPDIR to a directory that you can write to and that has room",
             )
         })?;
         self.command
@@ -106,9 +105,10 @@ impl<'a> Prepared<'a> {
             .process_group(0);
         sys::bind_descendants(&mut self.command);
         let attach = |window| Terminal::attach(&mut self.command, window);
-        let terminal = (self.spec.terminal.map(attach).transpose()).context(
-            "cannot get a terminal for rank 0\n  next: close some terminal windows, or redirect the input",
-        )?;
+        let terminal = (self.spec.terminal.map(attach).transpose()).context(Diagnostic::new(
+            "cannot get a terminal for rank 0",
+            "close some terminal windows, or redirect the input",
+        ))?;
         let child = self.command.spawn();
         Ok(Started {
             child: child.map_err(|error| cannot_run(self.command.get_program(), error))?,
@@ -144,9 +144,7 @@ impl<'a> Prepared<'a> {
 
 /// The value that the rank would see.
 fn variable(spec: &Spec, name: &str) -> Option<OsString> {
-    let set = spec.env.iter().rfind(|(key, _)| key == name);
-    set.map(|(_, value)| value.clone())
-        .or_else(|| std::env::var_os(name))
+    value_of(&spec.env, name).or_else(|| std::env::var_os(name))
 }
 
 fn enter_directory(spec: &Spec) -> Result<Option<String>, Refusal> {
@@ -158,10 +156,7 @@ fn enter_directory(spec: &Spec) -> Result<Option<String>, Refusal> {
     };
     let cause = format!("cannot enter {}: {}", directory.display(), error.kind());
     match spec.needs_directory {
-        true => Err(Refusal {
-            code: 1,
-            cause: format!("{cause}\n  next: create it, or give another --cwd"),
-        }),
+        true => Err(Diagnostic::new(cause, "create it, or give another --cwd").into()),
         false => Ok(Some(format!("{cause}; starting in the home directory"))),
     }
 }
@@ -224,7 +219,7 @@ fn cannot_run(name: &OsStr, error: io::Error) -> Refusal {
     };
     Refusal {
         code,
-        cause: format!("cannot run {name:?}: {cause}\n  next: {next}"),
+        cause: Diagnostic::new(format!("cannot run {name:?}: {cause}"), next).to_string(),
     }
 }
 
@@ -240,9 +235,10 @@ fn reserve_port() -> Result<(u16, UdpSocket)> {
     };
     (0..count)
         .find_map(|step| reserve(PORTS.start + (first + step) % count))
-        .context(
-            "no port is free for the coordinator\n  next: check that the loopback interface is up",
-        )
+        .context(Diagnostic::new(
+            "no port is free for the coordinator",
+            "check that the loopback interface is up",
+        ))
 }
 
 fn ssh_ends() -> Option<(String, String)> {

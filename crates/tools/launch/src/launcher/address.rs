@@ -1,8 +1,10 @@
 //! Chooses the address at which all ranks reach rank 0.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
+use boltmesh_base::Diagnostic;
+use boltmesh_base::text::printable;
 
 use crate::options::Cluster;
 use crate::wire::Ready;
@@ -19,14 +21,25 @@ pub fn coordinator(cluster: &Cluster, answers: &[Ready]) -> Result<String> {
         .collect();
     let name = cluster.hosts[0].as_ref().map(|host| host.ssh.as_str());
     let address = cluster.address.as_deref().or_else(|| seen(name, &ends));
-    let address = address.context(
-        "cannot tell at which address the other hosts reach rank 0\n  \
-         next: give it in a hostfile, under \"ips\"",
-    )?;
+    let address = address.context(Diagnostic::new(
+        "cannot tell at which address the other hosts reach rank 0",
+        "give it in a hostfile, under \"ips\"",
+    ))?;
     Ok(match address.contains(':') {
         true => format!("[{address}]:{port}"),
         false => format!("{address}:{port}"),
     })
+}
+
+/// Heartbeats, and all traffic that no cable carries, go the way by which the ranks bootstrap.
+pub fn tunnel_warning(coordinator: &str, rank_0: &Ready) -> Option<String> {
+    let address = coordinator.parse::<SocketAddr>().ok()?.ip();
+    let (interface, _) = rank_0.tunnels.iter().find(|it| it.1 == address)?;
+    Some(format!(
+        "the ranks meet at {address}, which is on {}, a VPN; \
+         to use the local network, put rank 0's address on it first in the hostfile's \"ips\"",
+        printable(interface)
+    ))
 }
 
 /// `ends` has, for each rank behind ssh, the launcher's address and its own; `name` is rank 0's.

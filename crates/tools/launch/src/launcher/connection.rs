@@ -8,10 +8,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use rustix::event::{PollFd, PollFlags};
 
 use super::remote::Remote;
 use crate::options::Cluster;
-use crate::sys::{self, Interest};
+use crate::sys;
 use crate::wire::{self, Order, Ready, Refusal, Report, Spec};
 use crate::{agent, build};
 
@@ -33,22 +34,12 @@ pub fn open_all(
     };
     // One after another: on macOS a pipe made during another thread's fork can leak into its child.
     let started: Vec<_> = specs.iter().map(start).collect();
-    let prepare = |connection: Result<Connection>, spec: Spec| {
+    crate::in_parallel(started.into_iter().zip(specs), |(connection, spec)| {
         let greeted = match route(&spec) {
             Some((remote, host)) => remote.bootstrap(&host.ssh, connection?),
             None => await_greeting(connection?),
         };
         greeted?.prepare(spec)
-    };
-    std::thread::scope(|scope| {
-        let ranks = started.into_iter().zip(specs);
-        let threads: Vec<_> = ranks
-            .map(|(connection, spec)| scope.spawn(|| prepare(connection, spec)))
-            .collect();
-        let answers = threads.into_iter().map(|thread| thread.join());
-        answers
-            .map(|answer| answer.expect("preparing does not panic"))
-            .collect()
     })
 }
 
@@ -98,7 +89,7 @@ impl Connection {
             }
             let _ = io::copy(&mut pipe, &mut io::sink());
         });
-        sys::set_nonblocking(&stdin)?;
+        rustix::io::ioctl_fionbio(&stdin, true)?;
         Ok(Self {
             stdin: Timed(stdin, Some(patience)),
             stdout: BufReader::new(Timed(stdout, Some(patience))),
@@ -158,12 +149,12 @@ impl Connection {
 /// A pipe, and how long it may stand still.
 struct Timed<P>(P, Option<Duration>);
 
-impl<P> Timed<P> {
-    fn wait(&self, interest: Interest) -> io::Result<()> {
+impl<P: AsFd> Timed<P> {
+    fn wait(&self, interest: PollFlags) -> io::Result<()> {
         let start = Instant::now();
         loop {
             let left = self.1.map(|limit| limit.saturating_sub(start.elapsed()));
-            if sys::wait_for(&[interest], left) {
+            if sys::wait_for(&mut [PollFd::new(&self.0, interest)], left) {
                 return Ok(());
             } else if left.is_some_and(|left| left.is_zero()) {
                 return Err(ErrorKind::TimedOut.into());
@@ -174,7 +165,7 @@ impl<P> Timed<P> {
 
 impl Read for Timed<ChildStdout> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.wait(Interest::Read(self.0.as_fd()))?;
+        self.wait(PollFlags::IN)?;
         self.0.read(buffer)
     }
 }
@@ -184,7 +175,7 @@ impl Write for Timed<ChildStdin> {
         loop {
             match self.0.write(bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.wait(Interest::Write(self.0.as_fd()))?;
+                    self.wait(PollFlags::OUT)?;
                 }
                 written => return written,
             }

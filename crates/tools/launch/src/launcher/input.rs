@@ -15,7 +15,7 @@ use crate::wire::{CHUNK_BYTES, Order};
 /// Bytes that every rank has taken are cut from the file once there are this many.
 const TRIM_BYTES: u64 = 4 << 20;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Reader {
     offset: u64,
     busy: bool,
@@ -49,13 +49,7 @@ impl Input {
             spool: tempfile::tempfile()?,
             length: 0,
             ended: false,
-            readers: vec![
-                Some(Reader {
-                    offset: 0,
-                    busy: false
-                });
-                ranks
-            ],
+            readers: vec![Some(Reader::default()); ranks],
             requests,
             requested: false,
         })

@@ -9,7 +9,7 @@ use std::time::Duration;
 /// How long an unfinished line is held, in case its end is about to come.
 const SETTLE: Duration = Duration::from_millis(50);
 /// How long output waits for the floor.
-const PATIENCE: Duration = Duration::from_secs(1);
+const FLOOR_TIMEOUT: Duration = Duration::from_secs(1);
 /// A source that holds this much should send no more for now.
 const FULL_BYTES: usize = 128 << 10;
 
@@ -127,7 +127,7 @@ impl Merger {
         };
         let due = match self.floor {
             Some(floor) if floor == index => Duration::ZERO,
-            Some(floor) if !self.sources[floor].ended => source.since + PATIENCE,
+            Some(floor) if !self.sources[floor].ended => source.since + FLOOR_TIMEOUT,
             _ if lines_bytes > 0 || source.ended => Duration::ZERO,
             _ => source.since + SETTLE,
         };

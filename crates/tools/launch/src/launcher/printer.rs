@@ -9,8 +9,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags};
+
 use super::lines::Merger;
-use crate::sys::{self, Interest};
+use crate::sys;
 use crate::wire::Stream;
 
 /// What a printing thread tells its owner.
@@ -19,8 +21,6 @@ pub enum Notice {
     Printed(usize, Stream),
     /// Standard output takes no more.
     Broken(io::Error),
-    /// The thread has written everything.
-    Finished,
 }
 
 /// Bytes from a source, or its end. Each rank has two sources, and the last is the launcher.
@@ -30,15 +30,16 @@ pub struct Printer {
     /// One for each stream, or one for both if they lead to the same place and so share lines.
     threads: Vec<Sender<Piece>>,
     ranks: usize,
-    /// The width of the unfinished line of standard output.
-    pub prompt_columns: Arc<AtomicUsize>,
+    /// Carries nothing, and ends when all the threads have.
+    running: Receiver<()>,
 }
 
 impl Printer {
+    /// Keeps `prompt_columns` at the width of the unfinished line of standard output.
     pub fn new(
         ranks: usize,
         prefix: bool,
-        is_typed_at: bool,
+        prompt_columns: Option<Arc<AtomicUsize>>,
         capture: Option<File>,
         notify: impl Fn(Notice) + Clone + Send + 'static,
     ) -> io::Result<Self> {
@@ -59,25 +60,25 @@ impl Printer {
             true => format!("[{:>width$}] ", source / 2),
             false => String::new(),
         };
-        let prompt_columns = Arc::<AtomicUsize>::default();
+        let (alive, running) = mpsc::channel();
         let start = |(index, file)| {
             let (sender, pieces) = mpsc::channel();
             let sink = Sink {
                 file: Some(file),
                 is_stdout: index == 0,
-                prompt_columns: (index == 0 && is_typed_at).then(|| prompt_columns.clone()),
+                prompt_columns: prompt_columns.clone().filter(|_| index == 0),
                 merger: Merger::new((0..=2 * ranks).map(label)),
                 unanswered_chunks: vec![0; 2 * ranks],
                 epoch: Instant::now(),
             };
-            let notify = notify.clone();
-            std::thread::spawn(move || sink.serve(&pieces, notify));
+            let (notify, alive) = (notify.clone(), alive.clone());
+            std::thread::spawn(move || sink.serve(&pieces, notify, alive));
             sender
         };
         Ok(Self {
             threads: files.into_iter().enumerate().map(start).collect(),
             ranks,
-            prompt_columns,
+            running,
         })
     }
 
@@ -99,9 +100,13 @@ impl Printer {
         );
     }
 
-    /// Returns how many [`Notice::Finished`] will follow.
-    pub fn close(&mut self) -> usize {
-        self.threads.drain(..).count()
+    /// Waits until all is written, or for one more `period` once `is_urgent` holds.
+    pub fn finish(self, period: Duration, is_urgent: impl Fn() -> bool) {
+        drop(self.threads);
+        let mut was_urgent = is_urgent();
+        while self.running.recv_timeout(period) == Err(RecvTimeoutError::Timeout) && !was_urgent {
+            was_urgent = is_urgent();
+        }
     }
 
     fn send(&self, stream: Stream, piece: Piece) {
@@ -123,7 +128,7 @@ struct Sink {
 }
 
 impl Sink {
-    fn serve(mut self, pieces: &Receiver<Piece>, notify: impl Fn(Notice)) {
+    fn serve(mut self, pieces: &Receiver<Piece>, notify: impl Fn(Notice), _alive: Sender<()>) {
         loop {
             let wait = self.merger.next_due().map_or(Duration::MAX, |due| {
                 due.saturating_sub(self.epoch.elapsed())
@@ -138,7 +143,6 @@ impl Sink {
         }
         (0..self.unanswered_chunks.len()).for_each(|source| self.merger.end(source));
         self.flush(&notify);
-        notify(Notice::Finished);
     }
 
     fn accept(&mut self, (source, bytes): Piece) {
@@ -167,11 +171,7 @@ impl Sink {
             columns.store(before + width, Relaxed);
         }
         let start = Instant::now();
-        if let Some(Err(error)) = self
-            .file
-            .as_mut()
-            .map(|file| write_patiently(file, &output))
-        {
+        if let Some(Err(error)) = self.file.as_mut().map(|file| write_blocking(file, &output)) {
             self.file = None;
             if self.is_stdout {
                 notify(Notice::Broken(error));
@@ -188,7 +188,7 @@ impl Sink {
 }
 
 /// Like `write_all`, also for a file that another program has made non-blocking.
-fn write_patiently(file: &mut File, mut bytes: &[u8]) -> io::Result<()> {
+fn write_blocking(file: &mut File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match file.write(bytes) {
             Ok(0) => return Err(ErrorKind::WriteZero.into()),
@@ -196,7 +196,7 @@ fn write_patiently(file: &mut File, mut bytes: &[u8]) -> io::Result<()> {
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
             {
-                sys::wait_for(&[Interest::Write(file.as_fd())], None);
+                sys::wait_for(&mut [PollFd::new(file, PollFlags::OUT)], None);
             }
             Err(error) => return Err(error),
         }

@@ -5,8 +5,9 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use boltmesh_cluster::text::{printable, shell_word};
+use anyhow::{Context, Result};
+use boltmesh_base::Diagnostic;
+use boltmesh_base::text::{printable, shell_word};
 
 use super::connection::Connection;
 use crate::build::Build;
@@ -52,7 +53,8 @@ impl Remote {
         let mut ssh = ssh::watchful_command(host, self.patience)?;
         Connection::spawn(&mut ssh, self.answer_time).map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
-                anyhow!("ssh could not be run: {error}\n  next: put OpenSSH's ssh on PATH")
+                let cause = format!("ssh could not be run: {error}");
+                Diagnostic::new(cause, "put OpenSSH's ssh on PATH").into()
             }
             _ => anyhow::Error::from(error).context("ssh could not be run"),
         })
@@ -70,12 +72,12 @@ impl Remote {
             let line = match line {
                 Ok(line) if line == wire::GREETING => return Ok(connection),
                 Ok(line) => line,
-                Err(error) => return Err(self.silent(host, &error, connection)),
+                Err(error) => return Err(self.silent(host, &error, connection).into()),
             };
             let path = match line.strip_prefix(wire::LINE_START).unwrap_or_default() {
                 "wants library" => &self.build.library,
                 "wants command" => &self.build.command,
-                failure => return Err(not_installed(failure, connection)),
+                failure => return Err(not_installed(failure, connection).into()),
             };
             let file =
                 File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -83,30 +85,28 @@ impl Remote {
         }
     }
 
-    fn silent(&self, host: &str, error: &io::Error, connection: Connection) -> anyhow::Error {
-        let words = connection.last_words();
-        let next = ssh::advice(host, &words);
-        match error.kind() {
-            ErrorKind::TimedOut => anyhow!(
-                "no answer over ssh within {} s\n  next: {next}",
-                self.answer_time.as_secs()
-            ),
-            _ => anyhow!("ssh failed: {}\n  next: {next}", printable(&words)),
-        }
+    fn silent(&self, host: &str, error: &io::Error, connection: Connection) -> Diagnostic {
+        let (words, seconds) = (connection.last_words(), self.answer_time.as_secs());
+        let cause = match error.kind() {
+            ErrorKind::TimedOut => format!("no answer over ssh within {seconds} s"),
+            _ => format!("ssh failed: {}", printable(&words)),
+        };
+        Diagnostic::new(cause, ssh::advice(host, &words))
     }
 }
 
-fn not_installed(failure: &str, connection: Connection) -> anyhow::Error {
+fn not_installed(failure: &str, connection: Connection) -> Diagnostic {
     let words = printable(&connection.last_words());
-    match failure.strip_prefix("cannot run on ") {
-        Some(platform) => anyhow!(
-            "boltmesh {VERSION} is not installed, and this machine's copy does not run there ({})\n  \
-             next: install that version there, on the PATH that ssh gives or in ~/.local/bin",
-            printable(platform)
+    match failure.strip_prefix("cannot run on ").map(printable) {
+        Some(platform) => Diagnostic::new(
+            format!(
+                "boltmesh {VERSION} is not installed, and this machine's copy does not run there ({platform})"
+            ),
+            "install that version there, on the PATH that ssh gives or in ~/.local/bin",
         ),
-        None => anyhow!(
-            "cannot put boltmesh in ~/.cache/boltmesh: {words}\n  \
-             next: make room there, or install the same boltmesh at the same path as here"
+        None => Diagnostic::new(
+            format!("cannot put boltmesh in ~/.cache/boltmesh: {words}"),
+            "make room there, or install the same boltmesh at the same path as here",
         ),
     }
 }

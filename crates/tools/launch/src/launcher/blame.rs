@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use boltmesh::ErrorKind;
 use boltmesh::events::Event;
-use boltmesh_cluster::text::list;
+use boltmesh_base::text::list;
+use boltmesh_base::{Diagnostic, Host};
 use boltmesh_output::rank_name;
 
 use crate::wire::{Exit, Refusal};
@@ -15,7 +16,7 @@ const TAIL_BYTES: usize = 16 << 10;
 
 /// How a rank ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum End {
     Exited(Exit),
     /// Its program could not be started.
     Refused(Refusal),
@@ -25,7 +26,7 @@ pub enum Fate {
     Detached,
 }
 
-impl Fate {
+impl End {
     pub fn code(&self) -> u8 {
         match self {
             Self::Exited(exit) => exit.code(),
@@ -38,7 +39,7 @@ impl Fate {
 
 #[derive(Clone, Debug)]
 pub struct Ending {
-    pub fate: Fate,
+    pub how: End,
     pub at: Instant,
     /// Whether the launcher had already signalled it.
     pub signalled: bool,
@@ -59,9 +60,9 @@ pub struct History {
 }
 
 impl History {
-    pub fn on(host: Option<String>) -> Self {
+    pub fn on(host: &Option<Host>) -> Self {
         Self {
-            host,
+            host: host.as_ref().map(|host| host.ssh.clone()),
             ..Self::default()
         }
     }
@@ -87,13 +88,17 @@ impl History {
         rank_name(rank, self.host.as_deref())
     }
 
+    pub fn is_detached(&self) -> bool {
+        (self.ending.as_ref()).is_some_and(|ending| ending.how == End::Detached)
+    }
+
     /// Its end, unless that was good or the launcher's own doing.
     fn failure(&self) -> Option<&Ending> {
-        self.ending.as_ref().filter(|ending| match &ending.fate {
-            Fate::Exited(exit) if ending.signalled && exit.is_signal(&["SIGTERM", "SIGKILL"]) => {
+        self.ending.as_ref().filter(|ending| match &ending.how {
+            End::Exited(exit) if ending.signalled && exit.is_signal(&["SIGTERM", "SIGKILL"]) => {
                 false
             }
-            fate => fate.code() != 0,
+            how => how.code() != 0,
         })
     }
 
@@ -105,13 +110,13 @@ impl History {
 /// The rank whose failure came first. A rank that the library ends for another's fault exits with
 /// 1, and may well be quicker about it, so that code gives way to the rank that it blames, or to
 /// another kind of failure at the same moment.
-pub fn guilty(ranks: &[History]) -> Option<usize> {
+pub fn failed_rank(ranks: &[History]) -> Option<usize> {
     let mut failures: Vec<_> = (0..ranks.len())
         .filter_map(|rank| Some((rank, ranks[rank].failure()?)))
         .collect();
     failures.sort_by_key(|(_, ending)| ending.at);
     let &(first, ending) = failures.first()?;
-    let may_be_echo = |ending: &Ending| ending.fate == Fate::Exited(Exit::Code(1));
+    let may_be_echo = |ending: &Ending| ending.how == End::Exited(Exit::Code(1));
     if !may_be_echo(ending) {
         return Some(first);
     }
@@ -129,12 +134,23 @@ pub fn guilty(ranks: &[History]) -> Option<usize> {
 
 /// The ranks that were killed, or that others found frozen or cut off, and so could not close.
 pub fn unclosed(ranks: &[History]) -> impl Iterator<Item = usize> {
-    let was_killed = |history: &History| match history.ending.as_ref().map(|ending| &ending.fate) {
-        Some(Fate::Exited(exit @ Exit::Signal { .. })) => !exit.is_signal(&["SIGTERM", "SIGINT"]),
-        Some(Fate::Exited(_) | Fate::Refused(_) | Fate::Detached) => false,
-        Some(Fate::Lost(_)) | None => true,
+    let was_killed = |history: &History| match history.ending.as_ref().map(|ending| &ending.how) {
+        Some(End::Exited(exit @ Exit::Signal { .. })) => !exit.is_signal(&["SIGTERM", "SIGINT"]),
+        Some(End::Exited(_) | End::Refused(_) | End::Detached) => false,
+        Some(End::Lost(_)) | None => true,
     };
     (0..ranks.len()).filter(move |&rank| was_killed(&ranks[rank]) || was_silent(rank, ranks))
+}
+
+/// The ranks of the job that still run, once none has ended for `timeout`.
+pub fn stragglers(ranks: &[History], now: Instant, timeout: Duration) -> Vec<usize> {
+    let attached = ranks.iter().filter(|rank| !rank.is_detached());
+    let last_end = attached
+        .filter_map(|rank| Some(rank.ending.as_ref()?.at))
+        .max();
+    let is_late = last_end.is_some_and(|at| now - at >= timeout);
+    let runs = |&rank: &usize| is_late && ranks[rank].ending.is_none() && ranks[rank].joined;
+    (0..ranks.len()).filter(runs).collect()
 }
 
 pub fn was_silent(rank: usize, ranks: &[History]) -> bool {
@@ -145,15 +161,15 @@ pub fn was_silent(rank: usize, ranks: &[History]) -> bool {
 /// The error for a job that `rank` ended. `alike` are the ranks that printed its last traceback.
 pub fn describe(rank: usize, ranks: &[History], alike: &[usize], uses_rdma: bool) -> String {
     let (history, name) = (&ranks[rank], ranks[rank].name(rank));
-    let fate_of = |rank: usize| ranks[rank].ending.as_ref().map(|ending| &ending.fate);
-    let fate = fate_of(rank).expect("a guilty rank has ended");
+    let end_of = |rank: usize| ranks[rank].ending.as_ref().map(|ending| &ending.how);
+    let how = end_of(rank).expect("a failed rank has ended");
     let alike: Vec<_> = alike
         .iter()
-        .filter(|&&other| fate_of(other) == Some(fate))
+        .filter(|&&other| end_of(other) == Some(how))
         .collect();
     let is_mutual = |other: &History| other.blame == Some((ErrorKind::Silent, rank));
-    let what = match fate {
-        Fate::Exited(Exit::Code(code)) => match history.blames() {
+    let what = match how {
+        End::Exited(Exit::Code(code)) => match history.blames() {
             Some(other) if other != rank && ranks.get(other).is_some_and(is_mutual) => {
                 format!("{name} and {} lost each other", ranks[other].name(other))
             }
@@ -169,31 +185,27 @@ pub fn describe(rank: usize, ranks: &[History], alike: &[usize], uses_rdma: bool
             }
             _ => format!("{name} exited with code {code}"),
         },
-        Fate::Exited(Exit::Signal { name: signal, .. }) => format!("{name} was killed by {signal}"),
-        Fate::Refused(refusal) => return format!("{name}: {}", refusal.cause),
-        Fate::Detached => unreachable!("it has not failed"),
-        Fate::Lost(words) if history.host.is_some() => {
-            return format!(
-                "lost the connection to {name}: {words}\n  \
-                 next: check that the Mac is awake and on the network, with boltmesh doctor"
-            );
+        End::Exited(Exit::Signal { name: signal, .. }) => format!("{name} was killed by {signal}"),
+        End::Refused(refusal) => return format!("{name}: {}", refusal.cause),
+        End::Detached => unreachable!("it has not failed"),
+        End::Lost(words) if history.host.is_some() => {
+            let cause = format!("lost the connection to {name}: {words}");
+            let next = "check that the Mac is awake and on the network, with boltmesh doctor";
+            return Diagnostic::new(cause, next).to_string();
         }
-        Fate::Lost(words) => return format!("the agent of {name} ended before it: {words}"),
+        End::Lost(words) => return format!("the agent of {name} ended before it: {words}"),
     };
-    match known_death(
-        &String::from_utf8_lossy(&history.stderr_tail),
-        fate,
-        uses_rdma,
-    ) {
-        Some((why, next)) => format!("{what}\n  {why}\n  next: {next}"),
+    let stderr = String::from_utf8_lossy(&history.stderr_tail);
+    match known_death(&stderr, how, uses_rdma) {
+        Some((why, next)) => format!("{what}\n  {}", Diagnostic::new(why, next)),
         None => what,
     }
 }
 
 /// The cause and the next step, for deaths that Mac clusters are known for.
-fn known_death(stderr: &str, fate: &Fate, uses_rdma: bool) -> Option<(&'static str, &'static str)> {
+fn known_death(stderr: &str, how: &End, uses_rdma: bool) -> Option<(&'static str, &'static str)> {
     let says = |signs: &[&str]| signs.iter().any(|sign| stderr.contains(sign));
-    let died_of = |names: &[&str]| matches!(fate, Fate::Exited(exit) if exit.is_signal(names));
+    let died_of = |names: &[&str]| matches!(how, End::Exited(exit) if exit.is_signal(names));
     Some(
         if says(&[
             "kIOGPUCommandBufferCallbackErrorTimeout",
@@ -239,35 +251,35 @@ mod tests {
     use super::*;
 
     /// Each rank's exit code, when it came in milliseconds, and whom the library blamed there.
-    fn guilty_of(ends: &[(u8, u64, Option<usize>)]) -> Option<usize> {
+    fn failed_of(ends: &[(u8, u64, Option<usize>)]) -> Option<usize> {
         let start = Instant::now();
         let history = |&(code, ms, blamed): &(u8, u64, Option<usize>)| History {
             ending: Some(Ending {
-                fate: Fate::Exited(Exit::Code(code)),
+                how: End::Exited(Exit::Code(code)),
                 at: start + Duration::from_millis(ms),
                 signalled: false,
             }),
             blame: blamed.map(|rank| (ErrorKind::Left, rank)),
             ..History::default()
         };
-        guilty(&ends.iter().map(history).collect::<Vec<_>>())
+        failed_rank(&ends.iter().map(history).collect::<Vec<_>>())
     }
 
     #[test]
     fn the_first_failure_counts() {
-        assert_eq!(guilty_of(&[(0, 0, None), (0, 1, None)]), None);
+        assert_eq!(failed_of(&[(0, 0, None), (0, 1, None)]), None);
         assert_eq!(
-            guilty_of(&[(0, 0, None), (4, 20, None), (3, 10, None)]),
+            failed_of(&[(0, 0, None), (4, 20, None), (3, 10, None)]),
             Some(2)
         );
-        assert_eq!(guilty_of(&[(1, 0, None), (7, 900, None)]), Some(0));
+        assert_eq!(failed_of(&[(1, 0, None), (7, 900, None)]), Some(0));
     }
 
     #[test]
     fn a_rank_that_ended_for_another_names_it() {
         let history = |_| History {
             ending: Some(Ending {
-                fate: Fate::Exited(Exit::Code(1)),
+                how: End::Exited(Exit::Code(1)),
                 at: Instant::now(),
                 signalled: false,
             }),
@@ -288,7 +300,7 @@ mod tests {
     #[test]
     fn only_a_job_on_real_cables_suspects_the_driver() {
         let (number, name) = (11, "SIGSEGV".into());
-        let crash = Fate::Exited(Exit::Signal { number, name });
+        let crash = End::Exited(Exit::Signal { number, name });
         let suspects = |uses_rdma| {
             known_death("", &crash, uses_rdma)
                 .unwrap()
@@ -300,14 +312,14 @@ mod tests {
 
     #[test]
     fn an_echo_gives_way_to_its_cause() {
-        assert_eq!(guilty_of(&[(1, 0, None), (7, 100, None)]), Some(1));
+        assert_eq!(failed_of(&[(1, 0, None), (7, 100, None)]), Some(1));
         let blame = Some(2);
         assert_eq!(
-            guilty_of(&[(1, 0, blame), (9, 1, None), (1, 2000, None)]),
+            failed_of(&[(1, 0, blame), (9, 1, None), (1, 2000, None)]),
             Some(2)
         );
         assert_eq!(
-            guilty_of(&[(1, 0, blame), (1, 1, blame), (0, 2, None)]),
+            failed_of(&[(1, 0, blame), (1, 1, blame), (0, 2, None)]),
             Some(0)
         );
     }
