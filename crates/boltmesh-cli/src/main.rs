@@ -9,10 +9,11 @@ mod run;
 mod status;
 mod trace;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use boltmesh_bench::compare;
+use boltmesh_cluster::Diagnostic;
+use boltmesh_output::{explain, tell};
 use clap::{CommandFactory, Parser, Subcommand};
 
 /// Run one MLX model across Macs joined by Thunderbolt.
@@ -69,7 +70,8 @@ fn refuse_long_dashes() {
                 .then(|| (format!("{dashes}{rest}"), word.clone()))
         });
     if let Some((meant, word)) = meant {
-        let message = format!("{word:?} begins with a long dash\n  next: type it as {meant:?}");
+        let cause = format!("{word:?} begins with a long dash");
+        let message = Diagnostic::new(cause, format!("type it as {meant:?}"));
         command
             .error(clap::error::ErrorKind::UnknownArgument, message)
             .exit();
@@ -93,8 +95,7 @@ fn main() -> ExitCode {
         Ok(usage) => usage.exit(),
         Err(error) => {
             // In one write, since ranks of a benchmark fail at the same moment.
-            let _ = std::io::stderr()
-                .write_all(format!("error: {}\n", boltmesh_output::explain(&error)).as_bytes());
+            tell(format_args!("error: {}", explain(&error)));
             ExitCode::FAILURE
         }
     })

@@ -8,8 +8,6 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
-use crate::macs::report;
-
 const EXIT_STATUS: &str = "0 if all is well or there are only warnings, 1 if the command found a \
     problem or failed, and 2 for wrong usage. A job that fails exits as its failed rank did.";
 
@@ -35,7 +33,7 @@ impl Command {
             Self::Completions { shell } => completions(cli, shell),
             Self::Man => man_page(cli)?,
         };
-        report::write(io::stdout(), &text)?;
+        boltmesh_output::print(text)?;
         Ok(ExitCode::SUCCESS)
     }
 }

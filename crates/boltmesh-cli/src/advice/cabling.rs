@@ -3,13 +3,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use boltmesh_cluster::macos::Mac;
-use boltmesh_cluster::text::{count, printable};
+use boltmesh_cluster::text::count;
 use boltmesh_cluster::{Cable, Cluster, End, MAX_RANKS, draw};
 use boltmesh_launch::topology::name_ports;
+use boltmesh_output::files::Destination;
 use boltmesh_output::table::figure;
-use boltmesh_output::usage;
+use boltmesh_output::{byte_size, diagnose, print, usage};
 use boltmesh_reduce::DType;
 use boltmesh_schedule::{Collective, Costs, Graph};
 use boltmesh_simulator::Workload;
@@ -19,8 +20,8 @@ use clap::value_parser;
 use serde_json::{Value, json};
 
 use super::for_each_mac;
-use crate::macs::files;
-use crate::macs::report::{Page, write};
+
+use crate::macs::report::Page;
 
 /// One token of a model with a hidden size of 8192.
 const SMALL_BYTES: usize = 16 << 10;
@@ -106,16 +107,15 @@ impl Args {
             save(path, &name_ports(&layouts[0].graph)?.to_json())?;
         }
         match self.json {
-            true => write(io::stdout(), &format!("{:#}\n", report(&cluster, &layouts)))?,
-            false => page(&cluster, &layouts).write_to(io::stdout())?,
+            true => print(format!("{:#}\n", report(&cluster, &layouts))),
+            false => page(&cluster, &layouts).print(),
         }
-        Ok(())
     }
 }
 
 fn save(path: &Path, text: &str) -> Result<()> {
-    files::write(path, text)
-        .or_else(|finding| bail!("{}\n  next: {}", printable(&finding.cause), finding.next))
+    let written = Destination::check(path).and_then(|file| file.write(text));
+    written.map_err(|error| diagnose(&error, "name a file").into())
 }
 
 /// Times each graph once.
@@ -223,40 +223,25 @@ fn page(cluster: &Cluster, layouts: &[Layout]) -> Page {
     let cables = count(cluster.cables.len(), "Thunderbolt 5 cable");
     page.line(&format!("Buy {cables} for {} Macs.", cluster.macs.len()));
     page.gap();
-    let row = |layout: &Layout| {
-        [
-            layout.name.to_owned(),
-            cable_count(&layout.graph).to_string(),
-            layout.most_ports().to_string(),
-            layout.graph.diameter().to_string(),
-            format!("{} us", figure(layout.times.small_us)),
-            format!("{} GB/s", figure(layout.gb_s())),
-            layout
-                .lacks
-                .map_or(String::new(), |what| format!("needs more {what}")),
-        ]
-    };
     page.line("All-reduce, simulated:");
-    let (small, large) = (
-        format!("{} KiB", SMALL_BYTES >> 10),
-        format!("{} MiB", LARGE_BYTES >> 20),
-    );
-    page.table(
-        ["", "cables", "ports", "hops", &small, &large, ""],
-        layouts.iter().map(row).collect(),
-    );
-
-    let cable_row = |(index, cable): (usize, &Cable)| {
-        let [from, to] = cable
-            .ends
-            .each_ref()
-            .map(|end| format!("{} port {}", cluster.macs[end.rank].name, end.port));
-        [(index + 1).to_string(), from, to]
-    };
-    page.table(
-        ["cable", "from", "to"],
-        cluster.cables.iter().enumerate().map(cable_row).collect(),
-    );
+    let [small, large] = [SMALL_BYTES, LARGE_BYTES].map(|bytes| byte_size(bytes as u64));
+    page.table(layouts.iter().map(|layout| {
+        let lack = layout.lacks.map(|what| format!("needs more {what}"));
+        [
+            ("", layout.name.to_owned()),
+            ("cables", cable_count(&layout.graph).to_string()),
+            ("ports", layout.most_ports().to_string()),
+            ("hops", layout.graph.diameter().to_string()),
+            (&*small, format!("{} us", figure(layout.times.small_us))),
+            (&*large, format!("{} GB/s", figure(layout.gb_s()))),
+            ("", lack.unwrap_or_default()),
+        ]
+    }));
+    page.table((1_usize..).zip(&cluster.cables).map(|(number, cable)| {
+        let end = |end: &End| format!("{} port {}", cluster.macs[end.rank].name, end.port);
+        let [from, to] = cable.ends.each_ref().map(end);
+        [("cable", number.to_string()), ("from", from), ("to", to)]
+    }));
     let picture = draw::terminal(cluster);
     if picture
         .lines()

@@ -11,14 +11,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use boltmesh_cluster::Finding;
 use boltmesh_driver_probe::summary::{self, Block};
 use boltmesh_driver_probe::{Options, Report, markdown, survey};
 use boltmesh_launch::options::{Cluster, LaunchOptions, Link, positive_seconds};
 use boltmesh_launch::virtual_device::VirtualDevice;
 use boltmesh_output::files::Destination;
-use boltmesh_output::usage;
+use boltmesh_output::table::lined_up;
+use boltmesh_output::{diagnose, tell, usage};
 use clap::builder::ArgPredicate;
 
 use self::ranks::Ranks;
@@ -94,7 +95,7 @@ impl Args {
         let mut cluster = self.ranks.resolve()?;
         check_link(&cluster)?;
         let destination = Destination::check(&self.output)
-            .map_err(|error| anyhow!("{error:#}\n  next: name another file with --output"))?;
+            .map_err(|error| diagnose(&error, "name another file with --output"))?;
         // Going past the device's caps is the purpose.
         cluster.device_settings.quiet = true;
         let device = (cluster.link == Some(Link::Virtual))
@@ -105,7 +106,7 @@ impl Args {
             Err(code) => return Ok(code.into()),
         };
         if io::stderr().is_terminal() {
-            report::write(io::stderr(), "measuring; Ctrl-C stops safely\n")?;
+            tell("measuring; Ctrl-C stops safely");
         }
         let options = Options {
             risky: self.risky,
@@ -117,14 +118,11 @@ impl Args {
             .map(|device| device.record(boltmesh_output::tell))
             .transpose()?;
         if let Some(code) = stopped {
-            report::write(io::stderr(), "interrupted; no report was written\n")?;
+            tell("interrupted; no report was written");
             return Ok(code.into());
         }
         let surveyed = surveyed.map_err(anyhow::Error::msg)?;
-        let findings: Vec<_> = summary::problems(&surveyed)
-            .into_iter()
-            .map(|problem| Finding::error(problem.code, problem.cause, problem.next))
-            .collect();
+        let findings = summary::problems(&surveyed);
         // The results are printed even if the disk is full.
         let written = destination.write(&markdown(&surveyed));
         if self.json {
@@ -134,7 +132,7 @@ impl Args {
             if written.is_ok() {
                 page.line(&format!("The report is in {}.", self.output.display()));
             }
-            page.write_to(io::stdout())?;
+            page.print()?;
         }
         written.map(|()| report::exit_code(&findings))
     }
@@ -156,19 +154,18 @@ fn check_link(cluster: &Cluster) -> Result<()> {
 fn page(surveyed: &Report, findings: &[Finding]) -> Page {
     let mut page = Page::for_stream(&io::stdout());
     for block in summary::blocks(surveyed, false) {
-        let rows = match block {
+        let text = match block {
             Block::Heading(text) => {
                 page.line(&text);
                 continue;
             }
-            Block::Facts(facts) => facts
-                .into_iter()
-                .map(|(topic, text)| vec![format!("{topic}:"), text])
-                .collect(),
-            Block::Table(rows) => rows,
+            Block::Facts(facts) => {
+                let row = |(topic, text)| vec![format!("{topic}:"), text];
+                lined_up(facts.into_iter().map(row).collect())
+            }
+            Block::Table(table) => table.text(),
         };
-        let indent = |row: Vec<String>| [String::new()].into_iter().chain(row).collect();
-        page.columns(rows.into_iter().map(indent).collect());
+        page.paragraph(text.lines().map(|line| format!("  {line}")));
     }
     page.findings(findings, "");
     page

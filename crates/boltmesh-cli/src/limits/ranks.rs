@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use boltmesh_cluster::Diagnostic;
 use boltmesh_driver_probe::{Answer, Fault, Machines, Process, Request};
 use boltmesh_launch::launcher::{self, Job, connection};
 use boltmesh_launch::options::Cluster;
@@ -83,13 +84,11 @@ impl Machines for Ranks {
         let rank = &mut self.ranks[rank];
         rank.order(Order::Input(agent::line(&(process, request))));
         let answer = Answer::gather(|| rank.news());
-        match &rank.lost {
-            None => Ok(answer),
-            Some(why) => Err(format!(
-                "{} was lost: {why}\n  next: check that the Mac is up, and reboot it if its driver has hung",
-                rank.name
-            )),
-        }
+        let Some(why) = &rank.lost else {
+            return Ok(answer);
+        };
+        let next = "check that the Mac is up, and reboot it if its driver has hung";
+        Err(Diagnostic::new(format!("{} was lost: {why}", rank.name), next).to_string())
     }
 
     fn interrupted(&self) -> bool {

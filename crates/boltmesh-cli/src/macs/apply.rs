@@ -2,7 +2,7 @@
 
 use boltmesh_cluster::setup::{self, Plan, Step};
 use boltmesh_cluster::{Cluster, Finding};
-use boltmesh_launch::ssh::{self, Reply};
+use boltmesh_launch::ssh::Reply;
 
 use super::sudo::Sudo;
 use super::survey::Survey;
@@ -53,16 +53,8 @@ pub fn converge(
             changes.left.findings.push(*finding);
             return changes;
         }
-        let job = |&rank: &usize| {
-            (
-                survey.names[rank].as_str(),
-                setup::script(&steps[rank], sudo.password(rank)),
-            )
-        };
-        for (&rank, reply) in busy
-            .iter()
-            .zip(ssh::run_all(busy.iter().map(job), survey.timeout))
-        {
+        let script = |rank: usize| setup::script(&steps[rank], sudo.password(rank));
+        for (rank, reply) in survey.run(&busy, script) {
             failures[rank] = account(
                 &survey.names[rank],
                 &steps[rank],

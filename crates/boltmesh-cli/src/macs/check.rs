@@ -25,54 +25,39 @@ pub struct Args {
         value_name = "LIBRARY",
         default_value = "boltmesh"
     )]
-    library: Library,
+    library: Target,
     /// Report as JSON
     #[arg(long)]
     json: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Library {
-    /// Any connected cabling
-    Boltmesh,
-    /// Stock JACCL: an even mesh, or a ring if the file's back end is jaccl-ring
-    Jaccl,
-    /// Stock JACCL as a ring in rank order
-    JacclRing,
-}
-
 impl Args {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let target = match self.library {
-            Library::Boltmesh => Target::Boltmesh,
-            Library::Jaccl => Target::Jaccl,
-            Library::JacclRing => Target::JacclRing,
-        };
-        let verdict = match files::read(&self.hostfile) {
-            Ok(bytes) => check(&bytes, target),
+        let checked = match files::read(&self.hostfile) {
+            Ok(bytes) => check(&bytes, self.library),
             Err(finding) => Report {
                 findings: vec![*finding],
                 ..Report::default()
             },
         };
         if self.json {
-            report::print_json(serde_json::to_value(&verdict)?, &verdict.findings)?;
+            report::print_json(serde_json::to_value(&checked)?, &checked.findings)?;
         } else {
             let path = self.hostfile.to_string_lossy();
-            let size = verdict
+            let size = checked
                 .ranks
-                .zip(verdict.cables)
+                .zip(checked.cables)
                 .map_or(String::new(), |(ranks, cables)| {
                     format!("{}, {}: ", count(ranks, "rank"), count(cables, "cable"))
                 });
             let mut page = Page::for_stream(&io::stdout());
-            page.findings(&verdict.findings, &path);
+            page.findings(&checked.findings, &path);
             page.line(&format!(
                 "{path}: {size}{}",
-                report::tally(&verdict.findings)
+                report::tally(&checked.findings)
             ));
-            page.write_to(io::stdout())?;
+            page.print()?;
         }
-        Ok(report::exit_code(&verdict.findings))
+        Ok(report::exit_code(&checked.findings))
     }
 }

@@ -4,12 +4,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use boltmesh_cluster::jaccl::Verdict;
+use boltmesh_cluster::jaccl::Compatibility;
 use boltmesh_cluster::macos::Depth;
 use boltmesh_cluster::setup::{self, Plan, Step};
 use boltmesh_cluster::text::{count, shell_word};
-use boltmesh_cluster::{Cable, Cluster, End, Finding, Hostfile, Severity, doctor, draw};
-use boltmesh_launch::ssh;
+use boltmesh_cluster::{Cluster, End, Finding, Hostfile, Severity, doctor, draw};
+
+use boltmesh_output::{print, tell};
 use serde_json::{Value, json};
 
 use super::apply::{self, Changes};
@@ -101,12 +102,12 @@ impl Args {
         if self.json {
             report::print_json(outcome.to_json()?, &outcome.findings)?;
         } else if self.dot {
-            report::write(io::stdout(), &draw::dot(&outcome.cluster))?;
-            self.describe(&outcome, Page::for_stream(&io::stderr()))
-                .write_to(io::stderr())?;
+            print(draw::dot(&outcome.cluster))?;
+            let page = Page::for_stream(&io::stderr());
+            tell(self.describe(&outcome, page).text());
         } else {
-            self.describe(&outcome, Page::for_stream(&io::stdout()))
-                .write_to(io::stdout())?;
+            let page = Page::for_stream(&io::stdout());
+            self.describe(&outcome, page).print()?;
         }
         Ok(report::exit_code(&outcome.findings))
     }
@@ -148,7 +149,7 @@ impl Args {
         if let Some(found) = doctor::bridge_loop(cluster) {
             let mut warning = found.with_severity(Severity::Warning);
             if self.undo {
-                warning.next =
+                warning.diagnostic.next =
                     "unplug cables until no loop is left, or set the ports up again".to_owned();
             }
             findings.push(warning);
@@ -201,22 +202,12 @@ impl Args {
             cluster, changes, ..
         } = outcome;
         if !self.undo {
-            draw::terminal(cluster)
-                .lines()
-                .for_each(|line| page.line(line));
-            page.gap();
-            let row = |cable: &Cable| {
+            page.paragraph(draw::terminal(cluster).lines());
+            page.table(cluster.cables.iter().map(|cable| {
                 let end = |end: &End| format!("{} (port {})", cluster.label(end), end.port);
-                [
-                    end(&cable.ends[0]),
-                    end(&cable.ends[1]),
-                    report::speed(cable),
-                ]
-            };
-            page.table(
-                ["from", "to", "speed"],
-                cluster.cables.iter().map(row).collect(),
-            );
+                let [from, to] = cable.ends.each_ref().map(end);
+                [("from", from), ("to", to), ("speed", report::speed(cable))]
+            }));
         }
         let changing = self.auto_setup || self.undo;
         steps(&mut page, cluster, "Changed:", &changes.done);
@@ -235,17 +226,16 @@ impl Args {
             });
         }
         if let Some(hostfile) = &outcome.hostfile {
-            page.line(&jaccl_sentence(cluster, &Verdict::of(hostfile.matrix())));
+            page.line(&jaccl_sentence(
+                cluster,
+                &Compatibility::of(hostfile.matrix()),
+            ));
         }
         outcome
             .files
             .iter()
             .for_each(|sentence| page.line(sentence));
-        page.line(&format!(
-            "{}: {}",
-            report::size(cluster),
-            report::tally(&outcome.findings)
-        ));
+        page.line(&report::totals(cluster, &outcome.findings));
         page
     }
 }
@@ -280,7 +270,7 @@ impl Outcome {
         report["jaccl"] = json!(
             self.hostfile
                 .as_ref()
-                .map(|file| Verdict::of(file.matrix()))
+                .map(|file| Compatibility::of(file.matrix()))
         );
         report["hostfile"] = self.hostfile.as_ref().map_or(Ok(Value::Null), |file| {
             serde_json::from_str(&file.to_json())
@@ -318,17 +308,17 @@ fn steps(page: &mut Page, cluster: &Cluster, heading: &str, steps: &[Vec<Step>])
     page.gap();
 }
 
-fn jaccl_sentence(cluster: &Cluster, verdict: &Verdict) -> String {
+fn jaccl_sentence(cluster: &Cluster, jaccl: &Compatibility) -> String {
     if cluster.needs_tcp() {
         return "The hostfile lists no RDMA devices, so boltmesh will use TCP. Stock JACCL cannot \
                 run on these Macs."
             .to_owned();
     }
-    let Some(obstacle) = verdict.mesh_obstacle(|rank| cluster.macs[rank].name.clone()) else {
+    let Some(obstacle) = jaccl.mesh_obstacle(|rank| cluster.macs[rank].name.clone()) else {
         return "Stock JACCL could use this cabling too, as a full mesh.".to_owned();
     };
-    match &verdict.ring_order {
-        Some(_) if verdict.ring => {
+    match &jaccl.ring_order {
+        Some(_) if jaccl.ring => {
             format!("Stock JACCL could use this cabling only as a ring: {obstacle}.")
         }
         Some(order) => {
@@ -368,19 +358,8 @@ fn copy(survey: &Survey, path: &Path, text: &str) -> Vec<Finding> {
             .collect();
     };
     let script = setup::write_file_script(&word, text);
-    let replies = ssh::run_all(
-        survey
-            .names
-            .iter()
-            .map(|name| (name.as_str(), script.clone())),
-        survey.timeout,
-    );
-    let failed = survey
-        .names
-        .iter()
-        .zip(replies)
-        .filter(|(_, reply)| !reply.succeeded());
-    failed
-        .map(|(name, reply)| failure(name, &reply.complaint()))
-        .collect()
+    let replies = survey.run(&Vec::from_iter(0..survey.names.len()), |_| script.clone());
+    let failed = replies.iter().filter(|(_, reply)| !reply.succeeded());
+    let failures = failed.map(|(rank, reply)| failure(&survey.names[*rank], &reply.complaint()));
+    failures.collect()
 }

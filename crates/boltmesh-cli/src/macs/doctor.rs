@@ -43,27 +43,16 @@ impl Args {
             report::print_json(report::cluster_json(&cluster), &findings)?;
         } else {
             let mut page = Page::for_stream(&io::stdout());
+            page.table(cluster.macs.iter().enumerate().map(mac_row));
             page.table(
-                ["rank", "Mac", "model", "memory", "macOS", "RDMA", "MLX"],
-                cluster.macs.iter().enumerate().map(mac_row).collect(),
-            );
-            page.table(
-                [
-                    "from", "address", "state", "speed", "to", "address", "state",
-                ],
                 cluster
                     .cables
                     .iter()
-                    .map(|cable| cable_row(&cluster, cable))
-                    .collect(),
+                    .map(|cable| cable_row(&cluster, cable)),
             );
             page.findings(&findings, &path);
-            page.line(&format!(
-                "{}: {}",
-                report::size(&cluster),
-                report::tally(&findings)
-            ));
-            page.write_to(io::stdout())?;
+            page.line(&report::totals(&cluster, &findings));
+            page.print()?;
         }
         Ok(report::exit_code(&findings))
     }
@@ -86,53 +75,44 @@ fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
 }
 
-fn mac_row((rank, mac): (usize, &Mac)) -> [String; 7] {
+fn mac_row((rank, mac): (usize, &Mac)) -> [(&'static str, String); 7] {
+    let model = if mac.answered {
+        &mac.model
+    } else {
+        "(no answer)"
+    };
+    let memory = mac.memory_mib.map(|mib| format!("{} GiB", mib >> 10));
+    let rdma = match mac.is_thunderbolt_4() {
+        true => Some("never"),
+        false => mac.rdma_enabled.map(|on| if on { "on" } else { "off" }),
+    };
     [
-        rank.to_string(),
-        mac.name.clone(),
-        if mac.answered {
-            &mac.model
-        } else {
-            "(no answer)"
-        }
-        .to_owned(),
-        or_dash(mac.memory_mib.map(|mib| format!("{} GiB", mib >> 10))),
-        or_dash(mac.os.as_ref()),
-        match mac.is_thunderbolt_4() {
-            true => "never".to_owned(),
-            false => or_dash(
-                mac.rdma_enabled
-                    .map(|enabled| if enabled { "on" } else { "off" }),
-            ),
-        },
-        or_dash(mac.version("mlx")),
+        ("rank", rank.to_string()),
+        ("Mac", mac.name.clone()),
+        ("model", model.to_owned()),
+        ("memory", or_dash(memory)),
+        ("macOS", or_dash(mac.os.as_ref())),
+        ("RDMA", or_dash(rdma)),
+        ("MLX", or_dash(mac.version("mlx"))),
     ]
 }
 
-fn cable_row(cluster: &Cluster, cable: &Cable) -> [String; 7] {
-    let cells = |end: &End| {
+fn cable_row(cluster: &Cluster, cable: &Cable) -> [(&'static str, String); 7] {
+    let cells = |side, end: &End| {
         let mac = &cluster.macs[end.rank];
         let address = cluster.addresses(end).first().map(ToString::to_string);
         let bridge = mac
             .bridge_of(&end.interface)
             .map(|bridge| format!("(in {})", bridge.name));
+        let state = mac.device(&end.device()).map(|device| &device.state);
         [
-            cluster.label(end),
-            or_dash(address.or(bridge)),
-            or_dash(mac.device(&end.device()).map(|device| &device.state)),
+            (side, cluster.label(end)),
+            ("address", or_dash(address.or(bridge))),
+            ("state", or_dash(state)),
         ]
     };
-    let [
-        [from, near_address, near_state],
-        [to, far_address, far_state],
-    ] = cable.ends.each_ref().map(cells);
-    [
-        from,
-        near_address,
-        near_state,
-        report::speed(cable),
-        to,
-        far_address,
-        far_state,
-    ]
+    let [from, address, state] = cells("from", &cable.ends[0]);
+    let [to, far_address, far_state] = cells("to", &cable.ends[1]);
+    let speed = ("speed", report::speed(cable));
+    [from, address, state, speed, to, far_address, far_state]
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use boltmesh_cluster::{Diagnostic, Finding};
+use boltmesh_output::diagnose;
 use boltmesh_output::files::{Destination, read_bounded};
 
 pub fn read(path: &Path) -> Result<Vec<u8>, Box<Finding>> {
@@ -18,8 +19,6 @@ pub fn write(path: &Path, text: &str) -> Result<(), Box<Finding>> {
 }
 
 fn failure(error: &anyhow::Error, next: &str) -> Box<Finding> {
-    Box::new(match error.downcast_ref() {
-        Some(Diagnostic { cause, next }) => Finding::error("file", cause, next),
-        None => Finding::error("file", format!("{error:#}"), next),
-    })
+    let Diagnostic { cause, next } = diagnose(error, next);
+    Box::new(Finding::error("file", cause, next))
 }

@@ -1,11 +1,13 @@
 //! Findings, tables and clusters as text and as JSON.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
+use anyhow::Result;
 use boltmesh_cluster::text::{count, printable};
 use boltmesh_cluster::{Cable, Cluster, End, Finding, Severity};
-use boltmesh_output::table::lined_up;
+use boltmesh_output::print;
+use boltmesh_output::table::Table;
 use serde_json::{Value, json};
 
 /// Text for a person. Whatever is added is made printable, since much of it came from outside.
@@ -35,21 +37,16 @@ impl Page {
         }
     }
 
-    pub fn table<const COLUMNS: usize>(
+    /// Nothing if there are no rows.
+    pub fn table<'a, const N: usize>(
         &mut self,
-        head: [&str; COLUMNS],
-        rows: Vec<[String; COLUMNS]>,
+        rows: impl IntoIterator<Item = [(&'a str, String); N]>,
     ) {
-        if rows.is_empty() {
-            return;
-        }
-        let rows = [head.map(str::to_owned)].into_iter().chain(rows);
-        self.columns(rows.map(Vec::from).collect());
+        self.paragraph(Table::new(rows).aligned_left().text().lines());
     }
 
-    /// Rows of equal length, with their cells lined up.
-    pub fn columns(&mut self, rows: Vec<Vec<String>>) {
-        self.text += &lined_up(rows);
+    pub fn paragraph(&mut self, lines: impl IntoIterator<Item = impl AsRef<str>>) {
+        lines.into_iter().for_each(|line| self.line(line.as_ref()));
         self.gap();
     }
 
@@ -67,13 +64,13 @@ impl Page {
             } else {
                 word.to_owned()
             };
-            self.line(&format!(": {}", finding.cause));
+            self.line(&format!(": {}", finding.diagnostic.cause));
             if let Some(place) = &finding.place {
                 self.line(&format!("  at {path}:{}:{}", place.line, place.column));
                 self.line(&format!("  | {}", place.excerpt));
                 self.line(&format!("  | {}^", " ".repeat(place.excerpt_column)));
             }
-            for (index, line) in finding.next.lines().enumerate() {
+            for (index, line) in finding.diagnostic.next.lines().enumerate() {
                 self.line(&format!(
                     "  {:5} {line}",
                     if index == 0 { "next:" } else { "" }
@@ -83,24 +80,20 @@ impl Page {
         self.gap();
     }
 
-    pub fn write_to(&self, stream: impl Write) -> io::Result<()> {
-        write(stream, &format!("{}\n", self.text.trim_end()))
+    pub fn text(&self) -> &str {
+        self.text.trim_end()
     }
-}
 
-/// A reader that has seen enough, such as `head`, is no failure.
-pub fn write(mut stream: impl Write, text: &str) -> io::Result<()> {
-    match stream.write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result,
+    pub fn print(&self) -> Result<()> {
+        print(format!("{}\n", self.text()))
     }
 }
 
 /// Prints the object `report`, with `ok` and `findings` added.
-pub fn print_json(mut report: Value, findings: &[Finding]) -> io::Result<()> {
+pub fn print_json(mut report: Value, findings: &[Finding]) -> Result<()> {
     report["ok"] = json!(is_ok(findings));
     report["findings"] = json!(findings);
-    write(io::stdout(), &format!("{report:#}\n"))
+    print(format!("{report:#}\n"))
 }
 
 pub fn is_ok(findings: &[Finding]) -> bool {
@@ -131,13 +124,11 @@ pub fn tally(findings: &[Finding]) -> String {
     }
 }
 
-/// "4 Macs, 6 cables".
-pub fn size(cluster: &Cluster) -> String {
-    format!(
-        "{}, {}",
-        count(cluster.macs.len(), "Mac"),
-        count(cluster.cables.len(), "cable")
-    )
+/// "4 Macs, 6 cables: ok".
+pub fn totals(cluster: &Cluster, findings: &[Finding]) -> String {
+    let macs = count(cluster.macs.len(), "Mac");
+    let cables = count(cluster.cables.len(), "cable");
+    format!("{macs}, {cables}: {}", tally(findings))
 }
 
 pub fn speed(cable: &Cable) -> String {

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 
 use boltmesh_cluster::text::{list, printable};
 use boltmesh_cluster::{Finding, setup};
-use boltmesh_launch::ssh::{self, Reply, Status};
+use boltmesh_launch::ssh::{Reply, Status};
 
 use super::survey::Survey;
 
@@ -64,11 +64,9 @@ impl Sudo {
         password: Option<String>,
     ) -> Result<Vec<(usize, Reply)>, Box<Finding>> {
         let script = setup::sudo_test_script(password.as_deref());
-        let jobs = ranks
-            .iter()
-            .map(|&rank| (survey.names[rank].as_str(), script.clone()));
+
         let mut refused = Vec::new();
-        for (&rank, reply) in ranks.iter().zip(ssh::run_all(jobs, survey.timeout)) {
+        for (rank, reply) in survey.run(ranks, |_| script.clone()) {
             match reply.status {
                 Status::Exited(0) => _ = self.0.insert(rank, password.clone()),
                 Status::Exited(_) => refused.push((rank, reply)),

@@ -85,13 +85,20 @@ impl MacArgs {
                         std::slice::from_ref(&finding),
                     )?;
                 }
-                anyhow::bail!("{}\n  next: {}", finding.cause, finding.next)
+                Err(finding.diagnostic.into())
             }
         }
     }
 }
 
 impl Survey {
+    /// Runs a script on each of these ranks' Macs, all at once.
+    pub fn run(&self, ranks: &[usize], script: impl Fn(usize) -> String) -> Vec<(usize, Reply)> {
+        let jobs = ranks.iter().map(|&rank| (&*self.names[rank], script(rank)));
+        let replies = ssh::run_all(jobs, self.timeout);
+        ranks.iter().copied().zip(replies).collect()
+    }
+
     /// Asks every Mac at once, and changes nothing.
     pub fn ask(&self, depth: Depth) -> Cluster {
         self.ask_except(depth, Vec::new())
@@ -107,26 +114,18 @@ impl Survey {
     /// Leaves out the Macs that `findings` blame.
     fn ask_except(&self, depth: Depth, mut findings: Vec<Finding>) -> Cluster {
         let script = macos::script(depth);
-        let skipped: Vec<String> = findings
-            .iter()
-            .flat_map(|finding| finding.hosts.clone())
-            .collect();
-        let asked = self.names.iter().filter(|name| !skipped.contains(name));
-        let jobs = asked.map(|name| (name.as_str(), script.clone()));
-        let mut replies = ssh::run_all(jobs, self.timeout).into_iter();
-        let macs = self.names.iter().map(|name| {
-            let Some(reply) = (!skipped.contains(name)).then(|| replies.next()).flatten() else {
-                return Mac::silent(name);
-            };
-            let parsed = Mac::parse(name, &reply.stdout);
-            if !reply.succeeded() {
-                findings.push(cut_short(name, &reply));
-            } else if let Err(finding) = &parsed {
-                findings.push(Finding::clone(finding));
-            }
-            parsed.unwrap_or_else(|_| Mac::silent(name))
-        });
-        Cluster::new(macs.collect(), findings)
+        let is_blamed = |name| findings.iter().any(|found| found.hosts.contains(name));
+        let asked = (0..self.names.len()).filter(|&rank| !is_blamed(&self.names[rank]));
+        let mut macs: Vec<_> = self.names.iter().map(|name| Mac::silent(name)).collect();
+        for (rank, reply) in self.run(&Vec::from_iter(asked), |_| script.clone()) {
+            let name = &self.names[rank];
+            let parsed = Mac::parse(name, &reply.stdout).map(|mac| macs[rank] = mac);
+            findings.extend(match reply.succeeded() {
+                true => parsed.err().map(|finding| *finding),
+                false => Some(cut_short(name, &reply)),
+            });
+        }
+        Cluster::new(macs, findings)
     }
 }
 

@@ -1,10 +1,12 @@
 //! Reads a directory of ranks' files.
 
+use std::fmt::Display;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::{printable, shell_word};
 use boltmesh_launch::launcher::left_behind;
 use boltmesh_trace::format::{self, Fault, Reader};
@@ -27,7 +29,7 @@ pub fn directory(directory: &Path) -> Result<(Timeline, Vec<String>)> {
             ),
             _ => (error.to_string(), "check its permissions".into()),
         };
-        anyhow!("cannot read the directory {shown}: {cause}\n  next: {next}")
+        Diagnostic::new(format!("cannot read the directory {shown}: {cause}"), next)
     })?;
     let mut ranks: Vec<_> = entries
         .filter_map(|entry| format::rank_of(entry.ok()?.file_name().to_str()?))
@@ -44,39 +46,43 @@ pub fn directory(directory: &Path) -> Result<(Timeline, Vec<String>)> {
     let (mut builder, mut faults, mut cut_short) = (Builder::default(), Vec::new(), Vec::new());
     for &rank in &ranks {
         let name = format::file_name(rank);
+        let refusal =
+            |fault: &dyn Display, next| Diagnostic::new(format!("{shown}/{name} {fault}"), next);
         let file = open(&directory.join(&name));
         if let Ok(Reader { header, .. }) = &file {
             let first = builder.headers().first().unwrap_or(header);
             ensure!(
                 (header.job, header.ranks, header.rank) == (first.job, first.ranks, rank),
-                "{shown}/{name} is not rank {rank} of the job that the other files are from\n  next: keep each job's files in a directory of their own, under their own names"
+                refusal(
+                    &format!("is not rank {rank} of the job that the other files are from"),
+                    "keep each job's files in a directory of their own, under their own names"
+                )
             );
         }
         match file.and_then(|mut file| builder.add(&mut file).map(|()| file.is_cut_short())) {
             Ok(is_cut_short) => cut_short.extend(is_cut_short.then_some(rank)),
-            Err(fault @ Fault::Unreadable(ErrorKind::OutOfMemory)) => bail!(
-                "{shown}/{name} {fault}\n  next: a trace needs about as much memory as its files \
-                 take on disk; record fewer calls with --trace-calls"
-            ),
+            Err(fault @ Fault::Unreadable(ErrorKind::OutOfMemory)) => bail!(refusal(
+                &fault,
+                "a trace needs about as much memory as its files take on disk; record fewer calls with --trace-calls"
+            )),
             Err(fault @ Fault::Unreadable(_)) => {
-                bail!("{shown}/{name} {fault}\n  next: check the file and its permissions")
+                bail!(refusal(&fault, "check the file and its permissions"))
             }
-            Err(fault @ Fault::Version(_)) => {
-                bail!("{shown}/{name} {fault}\n  next: upgrade boltmesh")
-            }
+            Err(fault @ Fault::Version(_)) => bail!(refusal(&fault, "upgrade boltmesh")),
             Err(fault) => faults.push(format!("{name} {fault}")),
         }
     }
     let Some(first) = builder.headers().first() else {
         let fetches: Vec<_> = (0..boltmesh_cluster::MAX_RANKS).filter_map(fetch).collect();
-        match faults.first() {
-            Some(fault) => bail!("{shown}/{fault}\n  next: {RECORD}"),
-            None if fetches.is_empty() => bail!("{shown} holds no trace\n  next: {RECORD}"),
-            None => bail!(
-                "the traces for {shown} are still on the ranks' machines\n  next: {}",
+        bail!(match faults.first() {
+            Some(fault) => Diagnostic::new(format!("{shown}/{fault}"), RECORD),
+            None if fetches.is_empty() =>
+                Diagnostic::new(format!("{shown} holds no trace"), RECORD),
+            None => Diagnostic::new(
+                format!("the traces for {shown} are still on the ranks' machines"),
                 fetches.join("; ")
             ),
-        }
+        });
     };
 
     let left_out = "waiting for that rank counts as transfer";

@@ -135,26 +135,20 @@ impl Report<'_> {
 }
 
 fn machines(origin: &Origin) -> Table {
-    let row = |Machine {
-                   host,
-                   ranks,
-                   inventory,
-               }: &Machine| {
+    let row = |machine: &Machine| {
+        let inventory = &machine.inventory;
         [
-            Some(host.clone()),
-            Some(list(ranks)),
-            inventory.chip.clone(),
-            inventory.memory_bytes.map(byte_size),
-            inventory.system.clone(),
-            inventory.mlx.clone(),
-            inventory.mlx_lm.clone(),
+            ("<host", Some(machine.host.clone())),
+            ("<ranks", Some(list(&machine.ranks))),
+            ("<chip", inventory.chip.clone()),
+            ("memory", inventory.memory_bytes.map(byte_size)),
+            ("<system", inventory.system.clone()),
+            ("<MLX", inventory.mlx.clone()),
+            ("<mlx-lm", inventory.mlx_lm.clone()),
         ]
-        .map(Option::unwrap_or_default)
+        .map(|(name, cell)| (name, cell.unwrap_or_default()))
     };
-    let head = [
-        "<host", "<ranks", "<chip", "memory", "<system", "<MLX", "<mlx-lm",
-    ];
-    Table::new(head, origin.machines.iter().map(row)).without_empty_columns()
+    Table::new(origin.machines.iter().map(row)).without_empty_columns()
 }
 
 fn clock(summary: &Summary) -> String {
@@ -251,40 +245,27 @@ fn operations(summary: &Summary) -> (Table, usize) {
         3 * MAX_ROWS
     };
     let rows = phases.flat_map(|rows| rows.iter().take(limit)).map(|row| {
-        let slowest = row.slowest_rank.zip(row.slowest_share);
+        let awaited = match (row.awaited, row.slowest_rank.zip(row.slowest_share)) {
+            (Awaited::Turn, _) => "its turn".into(),
+            (Awaited::Request, _) => "a request".into(),
+            (Awaited::Rank, Some((rank, share))) => format!("rank {rank}, {}", percent(share)),
+            (Awaited::Rank, None) => String::new(),
+        };
         [
-            row.phase.name().into(),
-            row.operation.into(),
-            size(row),
-            row.count.to_string(),
-            time(row.time.p50_us),
-            time(row.time.p99_us),
-            time(row.transfer.p50_us),
-            time(row.transfer.p99_us),
-            time(row.wait.p50_us),
-            time(row.wait.p99_us),
-            match (row.awaited, slowest) {
-                (Awaited::Turn, _) => "its turn".into(),
-                (Awaited::Request, _) => "a request".into(),
-                (Awaited::Rank, Some((rank, share))) => format!("rank {rank}, {}", percent(share)),
-                (Awaited::Rank, None) => String::new(),
-            },
+            ("<phase", row.phase.name().into()),
+            ("<operation", row.operation.into()),
+            ("size", size(row)),
+            ("count", row.count.to_string()),
+            ("call p50", time(row.time.p50_us)),
+            ("p99", time(row.time.p99_us)),
+            ("transfer p50", time(row.transfer.p50_us)),
+            ("p99", time(row.transfer.p99_us)),
+            ("waiting p50", time(row.wait.p50_us)),
+            ("p99", time(row.wait.p99_us)),
+            ("<waiting for", awaited),
         ]
     });
-    let head = [
-        "<phase",
-        "<operation",
-        "size",
-        "count",
-        "call p50",
-        "p99",
-        "transfer p50",
-        "p99",
-        "waiting p50",
-        "p99",
-        "<waiting for",
-    ];
-    let table = Table::new(head, rows);
+    let table = Table::new(rows);
     let hidden = summary.operations.len() - table.rows.len();
     (table, hidden)
 }
@@ -292,27 +273,17 @@ fn operations(summary: &Summary) -> (Table, usize) {
 fn ranks(summary: &Summary) -> Table {
     let if_any = |us| if us > 0.0 { time(us) } else { String::new() };
     let rows = summary.shares.by_rank.iter().map(|rank| {
+        let host = summary.hosts[rank.rank].clone().unwrap_or_default();
         [
-            rank.rank.to_string(),
-            summary.hosts[rank.rank].clone().unwrap_or_default(),
-            time(rank.transfer_us),
-            time(rank.wait_us),
-            time(rank.caused_wait_us),
-            if_any(rank.turn_us),
+            ("rank", rank.rank.to_string()),
+            ("<host", host),
+            ("transfer", time(rank.transfer_us)),
+            ("waiting", time(rank.wait_us)),
+            ("kept others waiting", time(rank.caused_wait_us)),
+            ("awaiting its turn", if_any(rank.turn_us)),
         ]
     });
-    Table::new(
-        [
-            "rank",
-            "<host",
-            "transfer",
-            "waiting",
-            "kept others waiting",
-            "awaiting its turn",
-        ],
-        rows,
-    )
-    .without_empty_columns()
+    Table::new(rows).without_empty_columns()
 }
 
 pub fn text(sections: &[Section]) -> String {

@@ -287,12 +287,7 @@ fn the_token_and_the_offline_switch_are_those_of_the_hubs_client() {
     for (variables, stored, status, part) in [
         (&[][..], None, 1, "HTTP 401"),
         (&[], right, 0, "headers"),
-        (
-            &[("HUGGING_FACE_HUB_TOKEN", "mock")],
-            wrong,
-            0,
-            "headers",
-        ),
+        (&[("HUGGING_FACE_HUB_TOKEN", "mock")], wrong, 0, "headers"),
         (
             &[("HUGGING_FACE_HUB_TOKEN", "other"), ("HF_TOKEN", "mock")],
             None,

@@ -1,6 +1,7 @@
-//! `plan` and `cabling` as commands. Their figures are tested in `boltmesh-sizing` and `tests/plan`.
+//! The commands that only advise. The figures of `plan` and `cabling` are tested in `boltmesh-sizing` and `tests/plan`.
 
 mod cabling;
+mod check;
 mod checkpoint;
 mod plan;
 

@@ -261,7 +261,7 @@ fn the_answer_names_its_macs_and_their_cables() {
 }
 
 #[test]
-fn advice_that_turns_on_the_cost_of_a_collective_gives_the_break_even() {
+fn advice_that_depends_on_the_cost_of_a_collective_gives_the_break_even() {
     let (desk, line) = (
         desk(),
         format!("plan --model config.json --bits 4 -n 2 {ULTRA}"),

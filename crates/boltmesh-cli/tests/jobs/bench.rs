@@ -10,9 +10,7 @@ const COLLECTIVES: &str = "all-reduce,all-gather,reduce-scatter,broadcast,reduce
 
 /// The rows of a sweep, none of which has a wrong element.
 fn results(options: &str) -> Vec<Value> {
-    let words = format!("bench --json --iterations 3 {options}");
-    let report: Value =
-        serde_json::from_str(&Site::new().command(&words).finish().output()).unwrap();
+    let report = Site::new().json(&format!("bench --iterations 3 {options}"));
     assert_eq!(report["version"], 1);
     let rows = report["results"].as_array().unwrap().clone();
     assert!(rows.iter().all(|row| row["wrong"] == 0), "{report:#}");

@@ -70,12 +70,12 @@ fn differences_are_found_and_failures_do_not_stop_the_sweep() {
     for comparison in report["comparisons"].as_array().unwrap() {
         let differs = comparison["measure"] == "decode" && comparison["of"]["strategy"] == "tensor";
         let end = |name: &str| comparison["speed_ratio"][name].as_f64().unwrap();
-        let verdict = match end("high").max(1.0 / end("low")) {
+        let conclusion = match end("high").max(1.0 / end("low")) {
             _ if differs => "faster",
             ..1.1 => "no_measurable_difference",
             _ => "too_noisy",
         };
-        assert_eq!(comparison["verdict"], json!(verdict), "{comparison}");
+        assert_eq!(comparison["verdict"], json!(conclusion), "{comparison}");
     }
     for words in [
         "## Summary\n\n- The tokens differ: tensor on 2 departs from single at token 3 (prompt 500, batch 1). ",
@@ -142,10 +142,9 @@ fn each_strategy_gets_its_loader_its_back_end_and_its_shares() {
     let ring = rows.map(|row| json!({"ssh": "localhost", "rdma": row}));
     fs::write(site.path("work/ring.json"), json!(ring).to_string()).unwrap();
     let command = COMPARE.replace("-n 2", "--hostfile ring.json");
-    let options = "--nodes 2,3,4 --shares 4,3,2,1 --repeats 1 --json \
+    let options = "--nodes 2,3,4 --shares 4,3,2,1 --repeats 1 \
         --strategies tensor,2x2,stock-tensor,jaccl-tensor";
-    let output = site.command(&format!("{command} {options}")).finish();
-    let report: Value = serde_json::from_str(&output.output()).unwrap();
+    let report = site.json(&format!("{command} {options}"));
     let said = |strategy: &str, nodes: usize| {
         let mut loads = report["loading"].as_array().unwrap().iter();
         let load = loads.find(|load| load["strategy"] == strategy && load["nodes"] == nodes);

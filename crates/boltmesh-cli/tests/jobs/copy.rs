@@ -74,11 +74,7 @@ fn site() -> Site {
 /// Copies, and returns each rank's counts of files copied and skipped, and of bytes written.
 #[track_caller]
 fn copy(site: &Site, words: &str) -> Vec<[u64; 3]> {
-    let output = site
-        .command(&format!("copy --json {words}"))
-        .finish()
-        .output();
-    let report: Value = serde_json::from_str(&output).unwrap();
+    let report = site.json(&format!("copy {words}"));
     let counts = |rank: &Value| {
         ["copied", "skipped", "written_bytes"].map(|key| rank[key].as_u64().unwrap())
     };

@@ -98,7 +98,7 @@ fn a_rank_that_freezes_after_its_last_call_is_named() {
 }
 
 #[test]
-fn a_frozen_rank_is_no_breach_of_the_devices_rules() {
+fn a_frozen_rank_is_no_violation_of_the_devices_rules() {
     let site = Site::new();
     let words = "bench -n 3 --link virtual --timeout 3 --sizes 1K --iterations 10000000";
     let job = site.command(words).start();

@@ -80,6 +80,13 @@ impl Site {
         command
     }
 
+    /// What the command with `words` reports as JSON, in silence.
+    #[track_caller]
+    pub fn json(&self, words: &str) -> serde_json::Value {
+        let output = self.command(&format!("{words} --json")).finish().output();
+        serde_json::from_str(&output).unwrap()
+    }
+
     pub fn files_in(&self, directory: &str) -> Vec<PathBuf> {
         let entries = fs::read_dir(self.path(directory)).into_iter().flatten();
         entries.map(|entry| entry.unwrap().path()).collect()

@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use serde_json::Value;
-
 use crate::harness::*;
 
 /// A line of three, with rank 2 in the middle and two cables to rank 0.
@@ -17,16 +15,13 @@ fn simulate(site: &Site, options: &str) -> Finished {
         .finish()
 }
 
-fn report(site: &Site, options: &str) -> Value {
-    serde_json::from_str(&simulate(site, &format!("--json {options}")).output()).unwrap()
-}
-
 #[test]
 fn every_figure_is_marked_and_stands_beside_its_bound() {
     let collectives = "all-reduce,all-gather,reduce-scatter,broadcast,reduce,gather,scatter,all-to-all,barrier,send-recv";
-    let options = format!("-n 5 --topology ring --collective {collectives} --sizes 1,1M");
+    let options =
+        format!("bench --simulate -n 5 --topology ring --collective {collectives} --sizes 1,1M");
     let site = Site::new();
-    let first = report(&site, &options);
+    let first = site.json(&options);
     let rows = first["results"].as_array().unwrap();
     assert_eq!(rows.len(), 9 * 2 + 1);
     for row in rows {
@@ -37,7 +32,7 @@ fn every_figure_is_marked_and_stands_beside_its_bound() {
     // Two hops of 3.9 us; and one hop, with 0.8 MiB at 8.9 GB/s.
     assert_eq!(rows[0]["lower_bound_us"], 7.8);
     assert_eq!(rows[1]["lower_bound_us"], 98.153);
-    assert_eq!(report(&site, &options), first);
+    assert_eq!(site.json(&options), first);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use crate::compare::{COMPARE, site};
-use crate::harness::{Launch, Site};
+use crate::harness::Site;
 
 /// Puts a stored file into a folder of the user's.
 fn restore(site: &Site, name: &str, folder: &str) {
@@ -16,17 +16,12 @@ fn restore(site: &Site, name: &str, folder: &str) {
     fs::copy(stored.join(name), folder.join(name)).unwrap();
 }
 
-fn report(site: &Site, words: &str) -> Value {
-    let output = site.command(&format!("{words} --json")).finish().output();
-    serde_json::from_str(&output).unwrap()
-}
-
 #[test]
 fn a_trace_is_read_whole() {
     let site = Site::new();
     restore(&site, "rank-0.trace", "t");
     restore(&site, "rank-1.trace", "t");
-    let found = report(&site, "trace t");
+    let found = site.json("trace t");
     let row = &found["operations"][0];
     assert_eq!(
         json!([found["calls"], found["source"], found["hosts"]]),
@@ -44,7 +39,7 @@ fn a_sweep_is_resumed() {
     let site = site();
     restore(&site, "sweep.json", "boltmesh-compare");
     let options = "--strategies single,tensor --repeats 3";
-    let found = report(&site, &format!("{COMPARE} {options}"));
+    let found = site.json(&format!("{COMPARE} {options}"));
     assert_eq!(found["cells"][1]["repeats"], 3);
     assert_eq!(found["loader"], "stock");
     let record = fs::read(site.path("work/boltmesh-compare/sweep.json")).unwrap();
@@ -67,8 +62,8 @@ fn a_benchmark_informs_a_plan() {
     });
     fs::write(site.path("work/config.json"), config.to_string()).unwrap();
     let plan = "plan --model config.json --bits 4 --nodes 2 --chip m3-ultra --memory 512";
-    let measured = report(&site, &format!("{plan} --measured bench.json"));
-    assert_ne!(measured["options"], report(&site, plan)["options"]);
+    let measured = site.json(&format!("{plan} --measured bench.json"));
+    assert_ne!(measured["options"], site.json(plan)["options"]);
 }
 
 #[test]
@@ -81,7 +76,7 @@ fn a_half_finished_copy_is_taken_up() {
     fs::write(site.path("work/model/weights"), &weights).unwrap();
     let draft = drafts.join("bdbda1eb6e05adc4800d98e5524fefbc");
     fs::write(draft, &weights[..block_bytes]).unwrap();
-    let found = report(&site, "copy -n 1 model to");
+    let found = site.json("copy -n 1 model to");
     assert_eq!(found["ranks"][0]["written_bytes"], 100);
     assert!(fs::read(site.path("work/to/weights")).unwrap() == weights);
 }

@@ -18,13 +18,7 @@ fn all_reduces(site: &Site, calls: usize) -> String {
 }
 
 fn report(site: &Site, options: &str) -> Value {
-    serde_json::from_str(
-        &site
-            .command(&format!("trace --json {options}"))
-            .finish()
-            .output(),
-    )
-    .unwrap()
+    site.json(&format!("trace {options}"))
 }
 
 #[test]

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::harness::{Site, answer, fields, json};
 
-/// The report, and the device's own list of breaches.
+/// The report, and the device's own list of violations.
 fn survey(options: &str, code: i32) -> (Value, Vec<String>) {
     let site = Site::new();
     let report = json(
@@ -36,8 +36,12 @@ fn assert_answers(report: &Value, expected: &str) {
 }
 
 #[track_caller]
-fn assert_nothing_wedges(breaches: &[String]) {
-    assert!(breaches.iter().any(|breach| breach.contains("region-cap")));
+fn assert_nothing_wedges(violations: &[String]) {
+    assert!(
+        violations
+            .iter()
+            .any(|violation| violation.contains("region-cap"))
+    );
     for rule in [
         "with-receives",
         "overfill",
@@ -47,15 +51,15 @@ fn assert_nothing_wedges(breaches: &[String]) {
         "crosses-4gib",
     ] {
         assert!(
-            !breaches.iter().any(|breach| breach.contains(rule)),
-            "{breaches:?}"
+            !violations.iter().any(|violation| violation.contains(rule)),
+            "{violations:?}"
         );
     }
 }
 
 #[test]
 fn a_lenient_device_answers_one_way() {
-    let (report, breaches) = survey("-n 3 --device-settings late_mr=works", 0);
+    let (report, violations) = survey("-n 3 --device-settings late_mr=works", 0);
     assert_answers(
         &report,
         "region-scope=device access-flags=both early-send=waits early-receive=accepted short-send=works \
@@ -65,12 +69,12 @@ fn a_lenient_device_answers_one_way() {
     let cables = report["cables"].as_array().unwrap();
     assert!(cables.len() == 3 && cables.iter().all(|cable| cable["failure"].is_null()));
     assert_eq!(report["messages"]["largest_bytes"], 16_773_120);
-    assert_nothing_wedges(&breaches);
+    assert_nothing_wedges(&violations);
 }
 
 #[test]
 fn a_harsh_device_answers_the_other_and_is_not_wedged() {
-    let (report, breaches) = survey("-n 2 --device-settings harsh,max_message=16384", 0);
+    let (report, violations) = survey("-n 2 --device-settings harsh,max_message=16384", 0);
     assert_answers(
         &report,
         "access-flags=only-7 early-send=does-not-wait early-receive=rejected short-send=fails \
@@ -80,12 +84,12 @@ fn a_harsh_device_answers_the_other_and_is_not_wedged() {
         fields(&report["messages"], "largest_bytes failed_bytes"),
         "16384 32768"
     );
-    assert_nothing_wedges(&breaches);
+    assert_nothing_wedges(&violations);
 }
 
 #[test]
 fn each_reading_of_macos_27_is_measured_and_wedges_nothing() {
-    let (report, breaches) = survey("-n 2 --device-settings macos27", 0);
+    let (report, violations) = survey("-n 2 --device-settings macos27", 0);
     assert_answers(
         &report,
         "queue-pairs=fewer region-size=a-cap first-send=lost chains=work long-receive=fails \
@@ -95,7 +99,7 @@ fn each_reading_of_macos_27_is_measured_and_wedges_nothing() {
         report["machines"][0]["regions"]["largest_bytes"],
         16_384_000
     );
-    assert_nothing_wedges(&breaches);
+    assert_nothing_wedges(&violations);
     for (settings, answers) in [
         (
             "max_chain=1,long_recv=reject",
@@ -106,9 +110,9 @@ fn each_reading_of_macos_27_is_measured_and_wedges_nothing() {
             "chains=short region-size=a-lower-cap",
         ),
     ] {
-        let (report, breaches) = survey(&format!("-n 2 --device-settings {settings}"), 0);
+        let (report, violations) = survey(&format!("-n 2 --device-settings {settings}"), 0);
         assert_answers(&report, answers);
-        assert_nothing_wedges(&breaches);
+        assert_nothing_wedges(&violations);
     }
 }
 

@@ -1,11 +1,11 @@
-//! The verdicts on one machine.
+//! The diagnoses of one machine.
 
 use boltmesh_driver_probe::{Probe, Request};
 use serde_json::Value;
 
 use crate::harness::{Site, fabric, fields, json};
 
-const VERDICT: &str = "advertised measured end counts scope cause";
+const DIAGNOSIS: &str = "advertised measured end counts scope cause";
 
 fn measure(ports: usize, settings: &str, code: i32) -> Value {
     let names = &["rdma_en2", "rdma_en3"][..ports];
@@ -26,9 +26,9 @@ fn each_scope_is_told_apart_whether_the_driver_refuses_or_crashes() {
             for ports in [1, 2] {
                 let settings = format!("{driver},mr_scope={setting}");
                 let report = measure(ports, &settings, 0);
-                let verdict = fields(&report["machines"][0]["regions"], VERDICT);
+                let diagnosis = fields(&report["machines"][0]["regions"], DIAGNOSIS);
                 assert_eq!(
-                    verdict,
+                    diagnosis,
                     format!("100 100 {end} regions {scope} driver"),
                     "{settings} on {ports}"
                 );
@@ -58,7 +58,10 @@ fn a_cap_below_the_advertised_one_is_blamed_only_as_far_as_is_known() {
         (1, "mr_cap=40", "100 40 refused regions device unknown"),
     ] {
         let report = measure(ports, settings, 0);
-        assert_eq!(fields(&report["machines"][0]["regions"], VERDICT), expected);
+        assert_eq!(
+            fields(&report["machines"][0]["regions"], DIAGNOSIS),
+            expected
+        );
     }
 }
 

@@ -110,7 +110,7 @@ fn interrupt(signal: &str, code: i32) {
         !report
             .breaches
             .iter()
-            .any(|breach| breach.contains("with-receives")),
+            .any(|violation| violation.contains("with-receives")),
         "{:?}",
         report.breaches
     );

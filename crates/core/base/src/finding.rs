@@ -41,10 +41,9 @@ pub struct Finding {
     /// The Macs at fault, by their ssh names.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<String>,
-    /// What is wrong.
-    pub cause: String,
-    /// What to do.
-    pub next: String,
+    /// What is wrong, and what to do.
+    #[serde(flatten)]
+    pub diagnostic: Diagnostic,
     /// Where in the file, if a file is at fault.
     #[serde(flatten)]
     pub place: Option<Place>,
@@ -60,8 +59,7 @@ impl Finding {
             severity: Severity::Error,
             code,
             hosts: Vec::new(),
-            cause: cause.into(),
-            next: next.into(),
+            diagnostic: Diagnostic::new(cause, next),
             place: None,
             offset_bytes: None,
         }
@@ -101,14 +99,10 @@ impl Finding {
 }
 
 impl From<Finding> for Diagnostic {
-    fn from(finding: Finding) -> Self {
-        let cause = match finding.place {
-            Some(place) => format!("{} (line {})", finding.cause, place.line),
-            None => finding.cause,
-        };
-        Self {
-            cause,
-            next: finding.next,
+    fn from(mut finding: Finding) -> Self {
+        if let Some(place) = finding.place {
+            finding.diagnostic.cause += &format!(" (line {})", place.line);
         }
+        finding.diagnostic
     }
 }

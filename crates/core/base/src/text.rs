@@ -39,6 +39,15 @@ pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
+/// A size in the largest unit that divides it, so that sizes which differ read differently.
+pub fn exact_size(bytes: u64) -> String {
+    let (shift, unit) = [(30, "GiB"), (20, "MiB"), (10, "KiB")]
+        .into_iter()
+        .find(|&(shift, _)| bytes != 0 && bytes.trailing_zeros() >= shift)
+        .unwrap_or((0, "B"));
+    format!("{} {unit}", bytes >> shift)
+}
+
 /// One word for a POSIX shell, whatever the text holds.
 pub fn shell_word(text: &str) -> String {
     let quoter = shlex::Quoter::new().allow_nul(true);

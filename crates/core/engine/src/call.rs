@@ -133,12 +133,7 @@ impl Signature {
             return format!("{} elements", self.count);
         };
         let bytes = self.count.saturating_mul(dtype.size_bytes() as u64);
-        // Sizes that differ must read differently, so a unit is used only where it is exact.
-        let (shift, unit) = [(30, "GiB"), (20, "MiB"), (10, "KiB")]
-            .into_iter()
-            .find(|&(shift, _)| bytes != 0 && bytes.trailing_zeros() >= shift)
-            .unwrap_or((0, "B"));
-        format!("{} {unit} {dtype}", bytes >> shift)
+        format!("{} {dtype}", boltmesh_base::text::exact_size(bytes))
     }
 }
 

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use serde::Serialize;
 
 use crate::hostfile::Names;
-use crate::jaccl::Verdict;
+use crate::jaccl::Compatibility;
 use crate::json::{Node, Source};
 use crate::text::{list, quoted};
 use crate::{Finding, MAX_RANKS, Matrix, Severity, hostfile, matrix};
@@ -17,13 +17,13 @@ const MAX_FINDINGS: usize = 50;
 const DISCOVER: &str = "boltmesh discover writes the right value";
 
 /// The library that is to use the file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Target {
-    /// Any connected cabling, or none.
+    /// Any connected cabling
     Boltmesh,
-    /// Stock JACCL: a mesh, or a ring if the file's back end is `jaccl-ring`.
+    /// Stock JACCL: an even mesh, or a ring if the file's back end is jaccl-ring
     Jaccl,
-    /// Stock JACCL as a ring, whatever the file's back end.
+    /// Stock JACCL as a ring in rank order
     JacclRing,
 }
 
@@ -37,7 +37,7 @@ pub struct Report {
     /// The number of cables, likewise.
     pub cables: Option<usize>,
     /// What stock JACCL could do with them, likewise.
-    pub jaccl: Option<Verdict>,
+    pub jaccl: Option<Compatibility>,
     /// Errors first, and then by position.
     pub findings: Vec<Finding>,
 }
@@ -125,8 +125,8 @@ fn judge(root: &Node, target: Target) -> Report {
     let jaccl = matrix.as_ref().map(|matrix| {
         let backend = root.get("backend").and_then(Node::as_str);
         let as_ring = target == Target::JacclRing || backend == Some("jaccl-ring");
-        let verdict = Verdict::of(matrix);
-        if let Some((finding, [i, j])) = cabling(matrix, &verdict, as_ring, names) {
+        let jaccl = Compatibility::of(matrix);
+        if let Some((finding, [i, j])) = cabling(matrix, &jaccl, as_ring, names) {
             let finding = finding.with_severity(strict_for(target, Severity::Note));
             findings.push(match cells(i).get(j) {
                 Some(cell) => finding.at(cell.offset_bytes),
@@ -140,7 +140,7 @@ fn judge(root: &Node, target: Target) -> Report {
                 "nothing for boltmesh, which uses them all",
             ));
         }
-        verdict
+        jaccl
     });
     Report {
         kind: Some(if bare { "matrix" } else { "hostfile" }),
@@ -154,7 +154,7 @@ fn judge(root: &Node, target: Target) -> Report {
 /// What keeps stock JACCL from this cabling, and a cell that shows it.
 fn cabling(
     matrix: &Matrix,
-    verdict: &Verdict,
+    jaccl: &Compatibility,
     as_ring: bool,
     names: Names,
 ) -> Option<(Finding, [usize; 2])> {
@@ -174,8 +174,8 @@ fn cabling(
             [0, 1],
         );
     }
-    let next = match &verdict.ring_order {
-        Some(_) if verdict.ring => {
+    let next = match &jaccl.ring_order {
+        Some(_) if jaccl.ring => {
             "nothing for boltmesh; stock JACCL can use these cables with the jaccl-ring back end"
                 .to_owned()
         }
@@ -199,9 +199,9 @@ fn cabling(
         );
         return note("not-a-ring", &cause, &next, [i, j]);
     }
-    let obstacle = verdict.mesh_obstacle(|rank| names.rank(rank))?;
+    let obstacle = jaccl.mesh_obstacle(|rank| names.rank(rank))?;
     let cause = format!("stock JACCL cannot use this as a mesh: {obstacle}");
-    match (verdict.missing.first(), verdict.uneven.first()) {
+    match (jaccl.missing.first(), jaccl.uneven.first()) {
         (None, Some(&cell)) => note("unequal-cables", &cause, &next, cell),
         (cell, _) => note("not-a-mesh", &cause, &next, *cell.unwrap_or(&[0, 0])),
     }

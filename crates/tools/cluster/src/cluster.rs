@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::Ipv4Net;
 
-use crate::jaccl::Verdict;
+use crate::jaccl::Compatibility;
 use crate::macos::Mac;
 use crate::macos::network::Interface;
 use crate::macos::thunderbolt::{FULL_SPEED_GBPS, Peer, Port};
@@ -172,10 +172,10 @@ impl Cluster {
     /// The hostfile, on the same terms as [`Self::matrix`].
     pub fn hostfile(&self, envs: Vec<String>) -> Option<Hostfile> {
         let matrix = self.matrix()?;
-        let verdict = Verdict::of(&matrix);
+        let jaccl = Compatibility::of(&matrix);
         let backend = if self.needs_tcp() {
             "ring"
-        } else if verdict.ring && !verdict.mesh {
+        } else if jaccl.ring && !jaccl.mesh {
             "jaccl-ring"
         } else {
             "jaccl"

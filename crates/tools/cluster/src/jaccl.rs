@@ -12,7 +12,7 @@ const MAX_SEARCH_STEPS: usize = 1_000_000;
 
 /// Whether stock JACCL could use a cabling, and what it lacks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Verdict {
+pub struct Compatibility {
     /// It works with `--backend jaccl`.
     pub mesh: bool,
     /// It works with `--backend jaccl-ring`, in the present rank order.
@@ -27,7 +27,7 @@ pub struct Verdict {
     ranks: usize,
 }
 
-impl Verdict {
+impl Compatibility {
     /// Judges a matrix.
     pub fn of(matrix: &Matrix) -> Self {
         let ranks = matrix.ranks();

@@ -7,7 +7,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::Scope;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
+use boltmesh_cluster::Diagnostic;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::manifest::FileInfo;
@@ -81,11 +82,13 @@ impl Reader {
                     let mut block = Block::new(length, 0);
                     let filled = file.read_exact_at(block.bytes(), offset);
                     let now = file.metadata().map_err(cannot("read", &path))?;
-                    ensure!(
-                        listed.is_none_or(|listed| listed == FileInfo::from(&now)),
-                        "{} changed during the copy\n  next: run again once nothing writes to it",
-                        shown(&path)
-                    );
+                    if listed.is_some_and(|listed| listed != FileInfo::from(&now)) {
+                        let cause = format!("{} changed during the copy", shown(&path));
+                        bail!(Diagnostic::new(
+                            cause,
+                            "run again once nothing writes to it"
+                        ));
+                    }
                     filled.map_err(cannot("read", &path))?;
                     block.checksum = xxh3_128(block.bytes());
                     sender

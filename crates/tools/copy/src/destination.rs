@@ -7,7 +7,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
+use boltmesh_cluster::Diagnostic;
 use boltmesh_output::byte_size;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
@@ -46,20 +47,18 @@ impl Destination {
         let parent = root.parent().unwrap_or(root);
         fs::create_dir_all(parent).map_err(cannot("create", parent))?;
         make_folder(root, mode).map_err(cannot("create", root))?;
-        ensure!(
-            root.is_dir(),
-            "{} is not a folder\n  next: name another destination",
-            shown(root)
-        );
+        if !root.is_dir() {
+            let cause = format!("{} is not a folder", shown(root));
+            bail!(Diagnostic::new(cause, "name another destination"));
+        }
         let (drafts, start) = (root.join(DRAFTS), Instant::now());
         let mark = format!("{job:016x} ");
         while start.elapsed() < LOCK_WAIT {
             make_folder(&drafts, 0).map_err(cannot("write in", root))?;
-            ensure!(
-                !drafts.is_symlink(),
-                "{} is a link\n  next: remove it",
-                shown(&drafts)
-            );
+            if drafts.is_symlink() {
+                let cause = format!("{} is a link", shown(&drafts));
+                bail!(Diagnostic::new(cause, "remove it"));
+            }
             match lock(&drafts.join(LOCK), &format!("{mark}{rank}")) {
                 Ok(Ok(_lock)) => {
                     return Ok(Claim::Own(Self {
@@ -86,10 +85,8 @@ impl Destination {
         if rustix::fs::statfs(root).is_ok_and(|disk| disk.f_bavail == 0) {
             return Err(cannot("write in", root)(ErrorKind::StorageFull.into()));
         }
-        bail!(
-            "another copy is writing to {}\n  next: wait for it to end",
-            shown(root)
-        )
+        let cause = format!("another copy is writing to {}", shown(root));
+        bail!(Diagnostic::new(cause, "wait for it to end"))
     }
 
     /// Where the entry at `path` is put together. Any bytes are safe there: all are checked.
@@ -133,16 +130,16 @@ impl Destination {
     }
 
     pub fn require_room(&self, disk: Disk, bytes: u64) -> Result<()> {
-        ensure!(
-            bytes <= disk.free_bytes,
-            "the disk of {} has {} of free space, and the copy needs {}\n  \
-             next: free {} there, or name another destination",
-            shown(&self.root),
-            byte_size(disk.free_bytes),
-            byte_size(bytes),
-            byte_size(bytes - disk.free_bytes)
-        );
-        Ok(())
+        if bytes <= disk.free_bytes {
+            return Ok(());
+        }
+        let [free, needed, lacking] =
+            [disk.free_bytes, bytes, bytes - disk.free_bytes].map(byte_size);
+        let root = shown(&self.root);
+        bail!(Diagnostic::new(
+            format!("the disk of {root} has {free} of free space, and the copy needs {needed}"),
+            format!("free {lacking} there, or name another destination")
+        ))
     }
 }
 

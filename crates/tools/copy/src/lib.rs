@@ -17,7 +17,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use boltmesh_cluster::text::printable;
 use boltmesh_launch::launcher;
 use boltmesh_launch::options::RankOptions;
@@ -105,12 +105,7 @@ fn shown(path: impl AsRef<Path>) -> String {
 /// Turns a failure to `verb` a file into an error with the next step.
 fn cannot(verb: impl Display, path: &Path) -> impl FnOnce(io::Error) -> anyhow::Error {
     move |error| {
-        let next = match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                "the disk is full; make room and run the same command, which carries on"
-            }
-            _ => "check the path and its permissions, and run the same command again",
-        };
-        anyhow!("cannot {verb} {}: {error}\n  next: {next}", shown(path))
+        let next = "check the path and its permissions, and run the same command again";
+        boltmesh_output::cannot(format_args!("{verb} {}", shown(path)), &error, next)
     }
 }

@@ -5,7 +5,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
+use boltmesh_cluster::Diagnostic;
 use boltmesh_hub::hub;
 use boltmesh_output::files::from_home;
 use serde::{Deserialize, Serialize};
@@ -82,19 +83,19 @@ impl Places {
             path = cache()?.join(folder);
         }
         let Some(identity) = Identity::of(&path) else {
-            let advice = "or give --from RANK for a source on another Mac";
-            match model {
-                Some(_) => bail!(
-                    "there is no {}, and no model of that name in {}\n  \
-                     next: check the name, fetch the model with hf download, {advice}",
-                    shown(&self.path),
-                    shown(cache()?)
+            let asked = shown(&self.path);
+            let (cause, next) = match model {
+                Some(_) => (
+                    format!(
+                        "there is no {asked}, and no model of that name in {}",
+                        shown(cache()?)
+                    ),
+                    "check the name, fetch the model with hf download",
                 ),
-                None => bail!(
-                    "cannot find {}\n  next: check the path, {advice}",
-                    shown(path)
-                ),
-            }
+                None => (format!("cannot find {asked}"), "check the path"),
+            };
+            let next = format!("{next}, or give --from RANK for a source on another Mac");
+            bail!(Diagnostic::new(cause, next));
         };
         let is_model = |folder: &&Path| {
             let name = folder.file_name().unwrap_or_default().to_string_lossy();
@@ -133,13 +134,13 @@ impl Places {
         }
         if source.file.is_none() && holds_source(source.root.as_ref()) {
             let (source, destination) = (resolved(source.root.as_ref()), resolved(&folder));
-            ensure!(
-                !destination.starts_with(&source) && !source.starts_with(&destination),
-                "{} and {} lie one inside the other\n  \
-                 next: name a destination beside the source; it gets the source's contents",
-                shown(source),
-                shown(destination)
-            );
+            if destination.starts_with(&source) || source.starts_with(&destination) {
+                let [source, destination] = [source, destination].map(shown);
+                bail!(Diagnostic::new(
+                    format!("{source} and {destination} lie one inside the other"),
+                    "name a destination beside the source; it gets the source's contents"
+                ));
+            }
         }
         Ok(Some(folder))
     }

@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::time::Instant;
 
+use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::{count, list};
 use boltmesh_output::{byte_size, rank_name, tell};
 use serde::{Deserialize, Serialize};
@@ -80,17 +81,9 @@ pub fn text(summary: &Summary, hosts: &[Option<String>]) -> String {
         count(summary.files, "file"),
         byte_size(summary.bytes)
     );
-    for (
-        rank,
-        Outcome {
-            destination,
-            shared_with,
-            tally,
-            ..
-        },
-    ) in summary.ranks.iter().enumerate()
-    {
-        let what = match (destination, shared_with) {
+    for (rank, outcome) in summary.ranks.iter().enumerate() {
+        let tally = &outcome.tally;
+        let what = match (&outcome.destination, outcome.shared_with) {
             (None, _) => "holds the source".to_owned(),
             (Some(folder), Some(other)) => format!("{folder}: the same folder as rank {other}'s"),
             (Some(folder), None) => format!(
@@ -164,7 +157,8 @@ pub fn differences(summary: &Summary) -> Vec<(usize, String)> {
             "differ from the source and were"
         };
         let next = "to replace files, run again with --replace; a folder in a file's place must be moved by hand";
-        (!paths.is_empty()).then(|| (rank, format!("{names} {verbs} left alone\n  next: {next}")))
+        let error = Diagnostic::new(format!("{names} {verbs} left alone"), next);
+        (!paths.is_empty()).then(|| (rank, error.to_string()))
     };
     summary.ranks.iter().enumerate().filter_map(error).collect()
 }

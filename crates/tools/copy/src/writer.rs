@@ -7,7 +7,8 @@ use std::path::Path;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::SystemTime;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use boltmesh_cluster::Diagnostic;
 use serde::{Deserialize, Serialize};
 
 use crate::blocks::{Block, spans};
@@ -110,12 +111,11 @@ impl<'a> Writer<'a> {
                         continue;
                     }
                 };
-                ensure!(
-                    block.is_intact(),
-                    "a block of {} was damaged on its way\n  \
-                     next: run again with --checksum, which names the cable and sends again",
-                    shown(&target)
-                );
+                if !block.is_intact() {
+                    let cause = format!("a block of {} was damaged on its way", shown(&target));
+                    let next = "run again with --checksum, which names the cable and sends again";
+                    bail!(Diagnostic::new(cause, next));
+                }
                 let draft = match &draft {
                     Some(draft) => draft,
                     None => draft.insert(self.draft_from_old(path, file)?),

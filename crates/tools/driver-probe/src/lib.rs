@@ -6,6 +6,7 @@
 //! the probes of one machine or many through [`Machines`].
 
 mod connection;
+mod diagnosis;
 mod machine;
 mod markdown;
 mod probe;
@@ -15,7 +16,6 @@ mod report;
 mod session;
 pub mod summary;
 mod survey;
-mod verdict;
 
 pub use markdown::markdown;
 pub use probe::Probe;

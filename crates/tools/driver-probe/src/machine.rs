@@ -11,7 +11,7 @@ use crate::protocol::{Fault, Reply, Request};
 use crate::report::{Count, Counts, Device, Machine, QueuePairs, Regions, Scope, Trial};
 use crate::session::Session;
 use crate::summary::size;
-use crate::{FRAME_BYTES, MAX_DEPTH_FRAMES, verdict};
+use crate::{FRAME_BYTES, MAX_DEPTH_FRAMES, diagnosis};
 
 /// The size of JACCL's largest buffers.
 const REGION_BYTES: usize = 512 << 10;
@@ -183,7 +183,7 @@ impl Bench<'_, '_> {
             if held.is_some_and(|held| !held.is_capped()) {
                 let what = "queue pairs in a second process".into();
                 let second = self.trial(what, Second, queue_pairs(device, SHALLOW_FRAMES, most));
-                scope = match verdict::is_shared(second.as_ref()) {
+                scope = match diagnosis::is_shared(second.as_ref()) {
                     Some(true) => Scope::Device,
                     Some(false) => Scope::Process,
                     None => Scope::Unknown,
@@ -197,7 +197,7 @@ impl Bench<'_, '_> {
             measured: first.granted,
             measured_deep: deep.map(|count| count.granted),
             scope,
-            cause: verdict::queue_pair_cause(device, all, scope),
+            cause: diagnosis::queue_pair_cause(device, all, scope),
             end: first.end,
         })
     }
@@ -266,11 +266,11 @@ impl Bench<'_, '_> {
             scope = self.find_scope(device, first.granted, all);
             self.session.tell(self.rank, Main, Request::Release);
         }
-        verdict::regions(
+        diagnosis::regions(
             device,
             first,
             all,
-            verdict::Evidence {
+            diagnosis::Evidence {
                 counts,
                 scope,
                 again,
@@ -286,7 +286,7 @@ impl Bench<'_, '_> {
         let most = if first.is_fatal() { 2 * most } else { most };
         let small = (!is_plain)
             .then(|| self.trial(what(SMALL_BYTES), Main, regions(device, SMALL_BYTES, most)));
-        verdict::counts(
+        diagnosis::counts(
             first.granted,
             small.flatten().as_ref(),
             large.as_ref(),
@@ -327,7 +327,7 @@ impl Bench<'_, '_> {
             return Scope::Unknown;
         }
         let second = self.trial("regions in a second process".into(), Second, fill());
-        let Some(across_processes) = verdict::is_shared(second.as_ref()) else {
+        let Some(across_processes) = diagnosis::is_shared(second.as_ref()) else {
             return Scope::Unknown;
         };
         let mut others = all.iter().filter(|other| other.name != device.name);
@@ -364,7 +364,7 @@ impl Bench<'_, '_> {
             Main,
             request,
         );
-        match verdict::is_shared(beside.as_ref()) {
+        match diagnosis::is_shared(beside.as_ref()) {
             Some(true) => Scope::Process,
             Some(false) => Scope::ProtectionDomain,
             None => Scope::Unknown,

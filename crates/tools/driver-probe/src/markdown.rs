@@ -34,7 +34,7 @@ pub fn markdown(report: &Report) -> String {
         parts.push(lines(
             problems
                 .iter()
-                .map(|problem| format!("- {}", problem.cause)),
+                .map(|problem| format!("- {}", problem.diagnostic.cause)),
         ));
     }
     parts.extend(summary::blocks(&report, true).iter().map(block));
@@ -51,12 +51,12 @@ pub fn markdown(report: &Report) -> String {
 
 /// What was expected and what happened, as the form asks.
 fn request(report: &Report) -> Vec<String> {
-    let verdicts = report
+    let diagnoses = report
         .machines
         .iter()
         .filter_map(|machine| machine.regions.as_ref());
     let Some(regions) =
-        verdicts.min_by_key(|regions| (regions.end == End::Stopped, regions.measured))
+        diagnoses.min_by_key(|regions| (regions.end == End::Stopped, regions.measured))
     else {
         return Vec::new();
     };
@@ -118,14 +118,7 @@ fn block(block: &Block) -> String {
                 .iter()
                 .map(|(topic, text)| format!("- **{topic}:** {text}")),
         ),
-        Block::Table(rows) => {
-            let mut rows: Vec<_> = rows
-                .iter()
-                .map(|row| (row.len(), format!("| {} |", row.join(" | "))))
-                .collect();
-            rows.insert(1, (0, format!("|{}", "---|".repeat(rows[0].0))));
-            lines(rows.into_iter().map(|(_, line)| line))
-        }
+        Block::Table(table) => table.markdown().trim_end().into(),
     }
 }
 

@@ -43,7 +43,7 @@ fn settled(answer: &str, detail: impl Into<String>) -> Finding {
     }
 }
 
-fn says(finding: &Finding, wanted: &str) -> bool {
+pub fn says(finding: &Finding, wanted: &str) -> bool {
     matches!(finding, Finding::Settled { answer, .. } if answer == wanted)
 }
 

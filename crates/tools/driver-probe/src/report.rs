@@ -100,14 +100,14 @@ pub enum End {
     Hung,
 }
 
-/// One experiment on the device that a verdict names.
+/// One experiment on the device that a diagnosis names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trial {
     pub what: String,
     pub result: String,
 }
 
-/// The verdict on a machine's memory regions.
+/// The diagnosis of a machine's memory regions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Regions {
     /// Where size, flags, process and protection domain were varied.
@@ -165,7 +165,7 @@ pub enum Cause {
     Unknown,
 }
 
-/// The verdict on a machine's queue pairs.
+/// The diagnosis of a machine's queue pairs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QueuePairs {
     pub advertised: usize,

@@ -2,6 +2,10 @@
 
 use std::fmt;
 
+use boltmesh_base::text::exact_size;
+use boltmesh_output::table::Table;
+
+use crate::questions::says;
 use crate::report::{
     Cable, Cause, Count, Counts, Device, End, Finding, Machine, QueuePairs, Regions, Report, Scope,
     Source,
@@ -14,28 +18,12 @@ pub enum Block {
     Heading(String),
     /// Sentences, each with its topic.
     Facts(Vec<(&'static str, String)>),
-    /// Rows, of which the first names the columns.
-    Table(Vec<Vec<String>>),
+    /// Rows of words.
+    Table(Table),
 }
 
-/// Something that the owner should put right.
-pub struct Problem {
-    /// A stable name for its kind.
-    pub code: &'static str,
-    /// What is wrong, and where.
-    pub cause: String,
-    /// What to do.
-    pub next: &'static str,
-}
-
-/// A size in the largest unit that divides it.
 pub(crate) fn size(bytes: usize) -> String {
-    match bytes.trailing_zeros() {
-        _ if bytes == 0 => "0 bytes".into(),
-        20.. => format!("{} MiB", bytes >> 20),
-        10.. if bytes < 1 << 20 => format!("{} KiB", bytes >> 10),
-        _ => format!("{bytes} bytes"),
-    }
+    exact_size(bytes as u64)
 }
 
 impl fmt::Display for Count {
@@ -66,24 +54,23 @@ pub fn blocks(report: &Report, evidence: bool) -> Vec<Block> {
             source(machine.source)
         )));
         blocks.push(devices(&machine.devices));
-        let facts = verdict(machine);
+        let facts = diagnosis(machine);
         if let Some((earlier, _)) = told.iter().find(|(_, known)| *known == facts) {
             blocks.push(Block::Facts(vec![(
-                "verdict",
+                "diagnosis",
                 format!("the same as rank {earlier}'s"),
             )]));
         } else if let Some(regions) = &machine.regions {
             blocks.push(Block::Facts(facts.clone()));
             told.push((rank, facts));
             if evidence {
-                let rows = machine
-                    .trials
-                    .iter()
-                    .map(|trial| [trial.what.clone(), trial.result.clone()]);
-                blocks.push(table(
-                    [&format!("trial on {}", regions.device), "granted"],
-                    rows,
-                ));
+                let heading = format!("trial on {}", regions.device);
+                blocks.push(table(machine.trials.iter().map(|trial| {
+                    [
+                        (&*heading, trial.what.clone()),
+                        ("granted", trial.result.clone()),
+                    ]
+                })));
             }
         }
     }
@@ -94,18 +81,17 @@ pub fn blocks(report: &Report, evidence: bool) -> Vec<Block> {
         let fits = need
             .fits
             .map_or("cannot tell", |fits| if fits { "yes" } else { "no" });
-        [need.library.clone(), need.regions.to_string(), fits.into()]
+        [
+            ("library", need.library.clone()),
+            ("regions", need.regions.to_string()),
+            ("fits", fits.into()),
+        ]
     });
-    blocks.push(table(["library", "regions", "fits"], needs));
+    blocks.push(table(needs));
     if !report.cables.is_empty() {
         blocks.push(Block::Heading("Cables".into()));
-        blocks.push(table(
-            ["cable", "result"],
-            report
-                .cables
-                .iter()
-                .map(|cable| [name(cable), state(cable)]),
-        ));
+        let row = |cable| [("cable", name(cable)), ("result", state(cable))];
+        blocks.push(table(report.cables.iter().map(row)));
     }
     if let Some(messages) = &report.messages {
         let (largest, advertised) = (
@@ -123,33 +109,28 @@ pub fn blocks(report: &Report, evidence: bool) -> Vec<Block> {
 fn questions(report: &Report) -> Vec<Block> {
     let (mut tried, mut untried) = (Vec::new(), Vec::new());
     for question in &report.questions {
-        let text = question.question.clone();
+        let text = ("question", question.question.clone());
         match &question.finding {
             Finding::Settled { answer, detail } => {
-                tried.push([text, format!("{}: {detail}", answer.replace('-', " "))])
+                let answer = format!("{}: {detail}", answer.replace('-', " "));
+                tried.push([text, ("answer", answer)])
             }
             Finding::Inconclusive { detail } => {
-                tried.push([text, format!("cannot tell: {detail}")])
+                tried.push([text, ("answer", format!("cannot tell: {detail}"))])
             }
-            Finding::Untried { detail } => untried.push([text, detail.clone()]),
+            Finding::Untried { detail } => untried.push([text, ("why", detail.clone())]),
         }
     }
     vec![
         Block::Heading("Where public reports disagree".into()),
-        table(["question", "answer"], tried.into_iter()),
+        table(tried),
         Block::Heading("Left untried".into()),
-        table(["question", "why"], untried.into_iter()),
+        table(untried),
     ]
 }
 
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Block {
-    Block::Table(
-        [header.map(str::to_owned)]
-            .into_iter()
-            .chain(rows)
-            .map(Vec::from)
-            .collect(),
-    )
+fn table<'a, const N: usize>(rows: impl IntoIterator<Item = [(&'a str, String); N]>) -> Block {
+    Block::Table(Table::new(rows).aligned_left())
 }
 
 fn source(source: Source) -> &'static str {
@@ -163,29 +144,22 @@ fn source(source: Source) -> &'static str {
 fn devices(devices: &[Device]) -> Block {
     let row = |device: &Device| {
         let count = |count: &Option<Count>| count.as_ref().map_or("-".into(), Count::to_string);
+        let port = if device.active { "active" } else { "down" };
+        let domains = format!("{} of {}", device.domains_taken, device.advertised.max_pd);
         [
-            device.name.clone(),
-            if device.active { "active" } else { "down" }.into(),
-            device.advertised.max_mr.to_string(),
-            count(&device.regions),
-            device.advertised.max_qp.to_string(),
-            count(&device.queue_pairs),
-            format!("{} of {}", device.domains_taken, device.advertised.max_pd),
+            ("device", device.name.clone()),
+            ("port", port.into()),
+            ("max_mr", device.advertised.max_mr.to_string()),
+            ("regions of 512 KiB", count(&device.regions)),
+            ("max_qp", device.advertised.max_qp.to_string()),
+            ("queue pairs", count(&device.queue_pairs)),
+            ("domains used", domains),
         ]
     };
-    let header = [
-        "device",
-        "port",
-        "max_mr",
-        "regions of 512 KiB",
-        "max_qp",
-        "queue pairs",
-        "domains used",
-    ];
-    table(header, devices.iter().map(row))
+    table(devices.iter().map(row))
 }
 
-fn verdict(machine: &Machine) -> Vec<(&'static str, String)> {
+fn diagnosis(machine: &Machine) -> Vec<(&'static str, String)> {
     let Some(regions) = &machine.regions else {
         return Vec::new();
     };
@@ -318,10 +292,12 @@ fn state(cable: &Cable) -> String {
 }
 
 /// What would keep boltmesh from running, or needs a reboot. A cap in itself is not among them.
-pub fn problems(report: &Report) -> Vec<Problem> {
+pub fn problems(report: &Report) -> Vec<boltmesh_base::Finding> {
     let free_it = "stop other RDMA programs, such as exo; if there are none, reboot that Mac";
     let mut problems = Vec::new();
-    let mut add = |code, cause, next| problems.push(Problem { code, cause, next });
+    let mut add = |code, cause: String, next: &str| {
+        problems.push(boltmesh_base::Finding::error(code, cause, next))
+    };
     for (rank, machine) in report.machines.iter().enumerate() {
         let on = if report.machines.len() == 1 {
             String::new()
@@ -338,38 +314,21 @@ pub fn problems(report: &Report) -> Vec<Problem> {
             continue;
         }
         for device in &machine.devices {
-            let name = &device.name;
-            if let Some(why) = &device.failure {
-                add(
-                    "device",
-                    format!("{name}{on} cannot be measured: {why}"),
-                    free_it,
-                );
-            } else if let Some(count) = device
-                .regions
-                .as_ref()
-                .filter(|count| count.granted < OWN_REGIONS)
-            {
-                add(
+            let regions = device.regions.as_ref().map(|count| count.granted);
+            let queue_pairs = device.queue_pairs.as_ref().map_or(0, |count| count.granted);
+            let (code, fault) = match (&device.failure, regions) {
+                (Some(why), _) => ("device", format!("cannot be measured: {why}")),
+                (_, Some(free)) if free < OWN_REGIONS => (
                     "regions",
-                    format!(
-                        "{name}{on} has {} regions free, and boltmesh needs {OWN_REGIONS}",
-                        count.granted
-                    ),
-                    free_it,
-                );
-            } else if device.active
-                && device
-                    .queue_pairs
-                    .as_ref()
-                    .is_none_or(|count| count.granted == 0)
-            {
-                add(
+                    format!("has {free} regions free, and boltmesh needs {OWN_REGIONS}"),
+                ),
+                _ if device.active && queue_pairs == 0 => (
                     "queue-pairs",
-                    format!("{name}{on} gives no queue pair, and boltmesh needs one"),
-                    free_it,
-                );
-            }
+                    "gives no queue pair, and boltmesh needs one".into(),
+                ),
+                _ => continue,
+            };
+            add(code, format!("{}{on} {fault}", device.name), free_it);
         }
     }
     for cable in &report.cables {
@@ -393,13 +352,8 @@ pub fn problems(report: &Report) -> Vec<Problem> {
             "that has hung Macs' drivers; reboot before running a job",
         );
     }
-    let leaked =
-        |finding: &Finding| matches!(finding, Finding::Settled { answer, .. } if answer == "leak");
-    if report
-        .questions
-        .iter()
-        .any(|question| leaked(&question.finding))
-    {
+    let mut questions = report.questions.iter();
+    if questions.any(|question| says(&question.finding, "leak")) {
         add(
             "domain-leak",
             "protection domains leak, and the trial used up one device's".into(),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use boltmesh_base::Diagnostic;
 use boltmesh_transport::verbs::sys::abi::ACCESS_ALL;
 
 use crate::connection::{Shape, Side, with_proven};
@@ -117,10 +118,10 @@ fn describe(session: &mut Session, rank: usize, named: &[String]) -> Result<Mach
         return Err("a probe answered out of turn".into());
     };
     if machine.devices.is_empty() {
-        return Err("there is no RDMA device\n  next: RDMA needs Thunderbolt 5 and macOS 26.2 or later; on macOS 26, start the Mac \
+        let next = "RDMA needs Thunderbolt 5 and macOS 26.2 or later; on macOS 26, start the Mac \
                     in Recovery and run `rdma_ctl enable`; on macOS 27, turn it on in System Settings, under Privacy & Security, \
-                    and restart. Without one, try `boltmesh limits -n 2 --link virtual`"
-            .into());
+                    and restart. Without one, try `boltmesh limits -n 2 --link virtual`";
+        return Err(Diagnostic::new("there is no RDMA device", next).to_string());
     }
     if !named.is_empty() {
         machine
@@ -132,11 +133,13 @@ fn describe(session: &mut Session, rank: usize, named: &[String]) -> Result<Mach
             None => format!("{} is down", device.name),
         };
         let states: Vec<_> = machine.devices.iter().map(state).collect();
-        return Err(format!(
-            "no RDMA port is active ({}), and a port that is down cannot be measured\n  \
-             next: cable this Mac to another that has RDMA enabled; `boltmesh doctor` checks both ends",
+        let cause = format!(
+            "no RDMA port is active ({}), and a port that is down cannot be measured",
             states.join(", ")
-        ));
+        );
+        let next =
+            "cable this Mac to another that has RDMA enabled; `boltmesh doctor` checks both ends";
+        return Err(Diagnostic::new(cause, next).to_string());
     }
     Ok(*machine)
 }
@@ -198,11 +201,11 @@ fn needs(machines: &[Machine]) -> Vec<Need> {
         .filter_map(|device| Some(device.regions.as_ref()?.granted))
         .min();
     // The libraries' regions are not of the size that was counted.
-    let mut verdicts = machines
+    let mut diagnoses = machines
         .iter()
         .filter_map(|machine| machine.regions.as_ref());
     let counts_bytes =
-        verdicts.any(|regions| matches!(regions.counts, Counts::Bytes | Counts::Both));
+        diagnoses.any(|regions| matches!(regions.counts, Counts::Bytes | Counts::Both));
     let fewest = fewest.filter(|_| !counts_bytes);
     let need = |(library, regions): (&str, usize)| Need {
         library: library.into(),

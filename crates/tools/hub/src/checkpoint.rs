@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::printable;
 use boltmesh_sizing::{Files, Model, Precision, Weights};
 
@@ -46,9 +47,11 @@ impl Checkpoint {
             let files = files.with_context(|| format!("{name} is no file or folder here"))?;
             (files, Some(name.to_owned()))
         } else {
-            bail!(
-                "there is no file or folder {name:?}\n  next: give a config.json, a model's folder, or a hub name such as mlx-community/Qwen3-32B-4bit"
-            );
+            let next = "give a config.json, a model's folder, or a hub name such as mlx-community/Qwen3-32B-4bit";
+            bail!(Diagnostic::new(
+                format!("there is no file or folder {name:?}"),
+                next
+            ));
         };
         Ok(Self {
             name: name.to_owned(),
@@ -88,10 +91,10 @@ fn by_name(name: &str, notes: &mut Vec<String>) -> Result<Files> {
     match (cached, hub::offline()) {
         (Some(files), Some(_)) => Ok(files),
         (Some(files), _) if matches!(files.weights, Some(Weights::Headers(_))) => Ok(files),
-        (None, Some(variable)) => bail!(
-            "it is not in the hub's cache, and {variable} is set\n  next: unset that, or {}",
-            hub::BY_HAND
-        ),
+        (None, Some(variable)) => bail!(Diagnostic::new(
+            format!("it is not in the hub's cache, and {variable} is set"),
+            format!("unset that, or {}", hub::BY_HAND)
+        )),
         (None, None) => on_hub(name, notes),
         (Some(files), None) => {
             let mut fresh = Vec::new();

@@ -9,7 +9,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::printable;
 use boltmesh_output::files::from_home;
 use serde_json::Value;
@@ -112,23 +113,22 @@ fn token() -> Option<String> {
     given.and_then(word).or_else(|| word(stored()?))
 }
 
-pub fn denied(status: &str) -> String {
-    format!(
-        "the hub gives no files for that name (HTTP {status})\n  next: check the spelling; for a gated or private model, run hf auth login or set HF_TOKEN"
+pub fn denied(status: &str) -> Diagnostic {
+    Diagnostic::new(
+        format!("the hub gives no files for that name (HTTP {status})"),
+        "check the spelling; for a gated or private model, run hf auth login or set HF_TOKEN",
     )
 }
 
 /// All of a file; `None` if the hub has no such file.
 pub fn file(model: &str, name: &str, most_bytes: u64) -> Result<Option<Vec<u8>>> {
-    let bytes = get(&address(model, name), most_bytes + 1, false)?;
-    ensure!(
-        bytes
-            .as_ref()
-            .is_none_or(|bytes| bytes.len() as u64 <= most_bytes),
-        "the hub's {name} is larger than {} MiB\n  next: check the model's name",
-        most_bytes >> 20
-    );
-    Ok(bytes)
+    match get(&address(model, name), most_bytes + 1, false)? {
+        Some(bytes) if bytes.len() as u64 > most_bytes => {
+            let cause = format!("the hub's {name} is larger than {} MiB", most_bytes >> 20);
+            bail!(Diagnostic::new(cause, "check the model's name"))
+        }
+        bytes => Ok(bytes),
+    }
 }
 
 /// At most so many of a file's first bytes, by a range request.
@@ -161,21 +161,10 @@ fn get(path: &str, most_bytes: u64, is_range: bool) -> Result<Option<Vec<u8>>> {
     let url = format!("{}/{path}", endpoint.trim_end_matches('/'));
     let range = ["--range", &format!("0-{}", most_bytes - 1)];
     let mut curl = Command::new("curl")
-        .args([
-            "--silent",
-            "--show-error",
-            "--fail",
-            "--location",
-            "--globoff",
-        ])
-        .args([
-            "--connect-timeout",
-            "30",
-            "--speed-limit",
-            "1000",
-            "--speed-time",
-            "30",
-        ])
+        .args(["--silent", "--show-error", "--fail"])
+        .args(["--location", "--globoff"])
+        .args(["--connect-timeout", "30"])
+        .args(["--speed-limit", "1000", "--speed-time", "30"])
         .args(["--write-out", "%{stderr}\n%{http_code}"])
         .args(range.iter().filter(|_| is_range))
         // Headers go by stdin, since everyone can see a process's arguments.
@@ -184,7 +173,10 @@ fn get(path: &str, most_bytes: u64, is_range: bool) -> Result<Option<Vec<u8>>> {
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
-        .or_else(|error| bail!("curl cannot be run to ask the hub: {error}\n  next: {BY_HAND}"))?;
+        .context(Diagnostic::new(
+            "curl cannot be run to ask the hub",
+            BY_HAND,
+        ))?;
     if let (Some(mut stdin), Some(token)) = (curl.stdin.take(), token()) {
         // A curl that has ended already says why below.
         let _ = writeln!(stdin, "Authorization: Bearer {token}");
@@ -200,15 +192,16 @@ fn get(path: &str, most_bytes: u64, is_range: bool) -> Result<Option<Vec<u8>>> {
     read.context("cannot read from curl")?;
     let said = String::from_utf8_lossy(&output.stderr);
     let (complaint, status) = said.rsplit_once('\n').unwrap_or((&said, ""));
-    match status {
-        _ if is_full => Ok(Some(body)),
-        "200" | "206" if output.status.success() => Ok(Some(body)),
-        "404" => Ok(None),
+    let (cause, next) = match status {
+        _ if is_full => return Ok(Some(body)),
+        "200" | "206" if output.status.success() => return Ok(Some(body)),
+        "404" => return Ok(None),
         "401" | "403" => bail!(denied(status)),
-        "" | "000" | "200" | "206" | "302" | "307" => bail!(
-            "the hub cannot be reached: {}\n  next: check the network, or {BY_HAND}",
-            printable(complaint.trim())
+        "" | "000" | "200" | "206" | "302" | "307" => (
+            format!("the hub cannot be reached: {}", printable(complaint.trim())),
+            "check the network",
         ),
-        _ => bail!("the hub answered HTTP {status}\n  next: try again later, or {BY_HAND}"),
-    }
+        _ => (format!("the hub answered HTTP {status}"), "try again later"),
+    };
+    bail!(Diagnostic::new(cause, format!("{next}, or {BY_HAND}")))
 }

@@ -9,7 +9,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
+use boltmesh_cluster::Diagnostic;
 
 /// A config that names a format for each of a large model's matrices has about 1 MiB.
 const MAX_FILE_BYTES: u64 = 32 << 20;
@@ -24,10 +25,9 @@ fn read_at_most(path: &Path, most_bytes: u64) -> Result<Vec<u8>> {
     File::open(path)
         .and_then(|file| file.take(most_bytes + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {path:?}"))?;
-    ensure!(
-        bytes.len() as u64 <= most_bytes,
-        "{path:?} is larger than {} MiB\n  next: give a JSON file, not weights",
-        most_bytes >> 20
-    );
+    if bytes.len() as u64 > most_bytes {
+        let cause = format!("{path:?} is larger than {} MiB", most_bytes >> 20);
+        bail!(Diagnostic::new(cause, "give a JSON file, not weights"));
+    }
     Ok(bytes)
 }

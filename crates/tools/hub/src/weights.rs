@@ -23,7 +23,7 @@ const READERS: usize = 12;
 
 /// An error without its advice, to stand in a note.
 pub fn cause(error: &anyhow::Error) -> String {
-    printable(format!("{error:#}").lines().next().unwrap_or_default())
+    printable(&boltmesh_output::diagnose(error, "").cause)
 }
 
 /// The files that mlx-lm loads.

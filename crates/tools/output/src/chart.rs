@@ -165,6 +165,13 @@ pub fn sheet(height: f64) -> Document {
         )
 }
 
+/// A sheet with a title, and a smaller line under it.
+pub fn titled_sheet(height: f64, left: f64, title: &str, subtitle: &str) -> Document {
+    sheet(height)
+        .add(text(title, left, 28.0, "start").set("font-size", 17))
+        .add(text(subtitle, left, 47.0, "start").set("font-size", 12))
+}
+
 /// Labelled patches of colour in a row, which ends at `right`.
 pub fn legend(entries: &[(&str, &str)], right: f64, y: f64) -> Group {
     let width = |label: &str| 32.0 + 6.0 * label.len() as f64;

@@ -22,23 +22,15 @@ pub fn from_home(path: &Path) -> Result<PathBuf> {
     let Ok(rest) = path.strip_prefix("~") else {
         return Ok(path.into());
     };
-    let home = std::env::home_dir().context("there is no home directory\n  next: set HOME")?;
+    let home = std::env::home_dir();
+    let home = home.ok_or_else(|| Diagnostic::new("there is no home directory", "set HOME"))?;
     Ok(home.join(rest))
 }
 
-/// A failed write, with the next step. The error is an [`Diagnostic`].
+/// A failed write, with the next step.
 pub fn cannot_write(path: &Path, error: &io::Error) -> anyhow::Error {
-    let next = match error.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-            "the disk is full; make room there, or name a place on another disk"
-        }
-        _ => "give a path in a folder that exists and that you may write to",
-    };
-    let cause = format!("cannot write {}: {error}", path.display());
-    anyhow::Error::new(Diagnostic {
-        cause,
-        next: next.into(),
-    })
+    let next = "give a path in a folder that exists and that you may write to";
+    crate::cannot(format_args!("write {}", path.display()), error, next)
 }
 
 /// A file that is checked before a long job and written after it.

@@ -6,9 +6,10 @@ pub mod files;
 pub mod table;
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 
 use anyhow::Context;
+use boltmesh_base::Diagnostic;
 use boltmesh_base::text::printable;
 
 /// An error that makes the command exit with 2.
@@ -20,43 +21,54 @@ pub fn usage(message: impl Display) -> anyhow::Error {
     .into()
 }
 
-/// An error as text. Where the system ran out of something, that decides the next step.
-pub fn explain(error: &anyhow::Error) -> String {
-    let text = format!("{error:#}");
+/// The next step where the system has run out of something.
+fn shortage(error: &io::Error) -> Option<&'static str> {
+    match (error.kind(), error.raw_os_error()) {
+        (ErrorKind::StorageFull | ErrorKind::QuotaExceeded, _) => {
+            Some("the disk is full; make room there and run the same command again")
+        }
+        (_, Some(libc::EMFILE | libc::ENFILE)) => {
+            Some("raise the limit on open files, as with ulimit -n 4096")
+        }
+        _ => None,
+    }
+}
+
+/// A failure to do `what`. `next` is the advice unless the system has run out of something.
+pub fn cannot(what: impl Display, error: &io::Error, next: &str) -> anyhow::Error {
+    let next = shortage(error).unwrap_or(next);
+    Diagnostic::new(format!("cannot {what}: {error}"), next).into()
+}
+
+/// An error's causes in one line, and its next step, which is `otherwise` if it gives none.
+pub fn diagnose(error: &anyhow::Error, otherwise: &str) -> Diagnostic {
+    let own = error.downcast_ref::<Diagnostic>();
+    // One that was added as a context cannot be downcast from the chain.
     let causes = error
         .chain()
-        .filter_map(|cause| cause.downcast_ref::<std::io::Error>());
-    let next = causes
-        .into_iter()
-        .find_map(|cause| match cause.raw_os_error() {
-            Some(libc::EMFILE | libc::ENFILE) => {
-                Some("raise the limit on open files, as with ulimit -n 4096")
-            }
-            _ if matches!(
-                cause.kind(),
-                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
-            ) =>
-            {
-                Some("free some space on that disk")
-            }
-            _ => None,
+        .map(ToString::to_string)
+        .map(|text| match own {
+            Some(own) if text == own.to_string() => own.cause.clone(),
+            _ => text,
         });
-    let Some(next) = next else { return text };
-    let without_advice = |cause: &(dyn std::error::Error + 'static)| {
-        let cause = cause.to_string();
-        cause
-            .split("\n  next: ")
-            .next()
-            .unwrap_or_default()
-            .to_owned()
-    };
-    let causes: Vec<_> = error.chain().map(without_advice).collect();
-    format!("{}\n  next: {next}", causes.join(": "))
+    let next = error
+        .chain()
+        .find_map(|cause| shortage(cause.downcast_ref()?));
+    let next = next.or(own.map(|own| &*own.next)).unwrap_or(otherwise);
+    Diagnostic::new(causes.collect::<Vec<_>>().join(": "), next)
+}
+
+/// An error as text.
+pub fn explain(error: &anyhow::Error) -> String {
+    match diagnose(error, "") {
+        Diagnostic { cause, next } if next.is_empty() => cause,
+        diagnostic => diagnostic.to_string(),
+    }
 }
 
 /// Writes to stdout. A reader that has gone is no error.
 pub fn print(text: impl AsRef<[u8]>) -> anyhow::Result<()> {
-    let mut stdout = std::io::stdout().lock();
+    let mut stdout = io::stdout().lock();
     match stdout
         .write_all(text.as_ref())
         .and_then(|()| stdout.flush())
@@ -68,7 +80,7 @@ pub fn print(text: impl AsRef<[u8]>) -> anyhow::Result<()> {
 
 /// Writes a line to stderr, if it can be written.
 pub fn tell(line: impl Display) {
-    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 pub fn warn(warning: impl Display) {

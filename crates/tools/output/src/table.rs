@@ -4,20 +4,25 @@ use boltmesh_base::text::printable;
 
 pub struct Table {
     /// A name that starts with `<` heads a column of words, which is aligned to the left.
-    head: Vec<&'static str>,
+    head: Vec<String>,
     pub rows: Vec<Vec<String>>,
 }
 
 impl Table {
-    pub fn new<const N: usize>(
-        head: [&'static str; N],
-        rows: impl Iterator<Item = [String; N]>,
-    ) -> Self {
-        let rows = rows.map(|row| row.iter().map(|cell| printable(cell)).collect());
-        Self {
-            head: head.into(),
-            rows: rows.collect(),
-        }
+    /// Each cell comes with its column's name, so a table without rows has no columns.
+    pub fn new<'a, const N: usize>(rows: impl IntoIterator<Item = [(&'a str, String); N]>) -> Self {
+        let mut rows = rows.into_iter().peekable();
+        let first = rows.peek().into_iter().flatten();
+        let head = first.map(|(name, _)| printable(name)).collect();
+        let rows = rows.map(|row| row.map(|(_, cell)| printable(&cell)).into());
+        let rows = rows.collect();
+        Self { head, rows }
+    }
+
+    /// For a table in which every column holds words.
+    pub fn aligned_left(mut self) -> Self {
+        self.head.iter_mut().for_each(|name| name.insert(0, '<'));
+        self
     }
 
     pub fn without_empty_columns(mut self) -> Self {
@@ -39,16 +44,18 @@ impl Table {
 
     /// The head and the rows, with the cells of each column padded alike.
     fn padded(&self, cell: impl Fn(&str) -> String) -> Vec<Vec<String>> {
-        let head = self.columns().map(|(name, _)| name.to_owned()).collect();
+        let head: Vec<_> = self.columns().map(|(name, _)| name.to_owned()).collect();
+        let head = (!head.is_empty()).then_some(head);
         let rows = self
             .rows
             .iter()
             .map(|row| row.iter().map(|text| cell(text)).collect());
-        let mut lines: Vec<Vec<String>> = std::iter::once(head).chain(rows).collect();
+        let mut lines: Vec<Vec<String>> = head.into_iter().chain(rows).collect();
         pad(&mut lines, self.columns().map(|(_, is_words)| is_words));
         lines
     }
 
+    /// Nothing if there are no rows.
     pub fn text(&self) -> String {
         joined(&self.padded(str::to_owned))
     }

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use boltmesh_cluster::macos::hardware::Hardware;
 use boltmesh_cluster::text::printable;
-use boltmesh_cluster::{Hostfile, MAX_RANKS};
+use boltmesh_cluster::{Diagnostic, Hostfile, MAX_RANKS};
 use boltmesh_launch::ssh;
 use boltmesh_output::files::read_bounded;
 use boltmesh_output::usage;
@@ -98,7 +98,7 @@ impl MacArgs {
                 |file| printable(&file.hosts[rank].ssh),
             );
             let silent =
-                |what| anyhow!("{name} does not say what {what} it has\n  next: {BY_FLAGS}");
+                |what| Diagnostic::new(format!("{name} does not say what {what} it has"), BY_FLAGS);
             let chip = match (&chips[rank], &answer.chip) {
                 (Some(chip), _) => chip.clone(),
                 (None, Some(chip)) => {
@@ -109,7 +109,7 @@ impl MacArgs {
                         .map_or_else(|| Chip::named(chip), Ok)
                         .context(name.clone())?
                 }
-                (None, None) => return Err(silent("chip")),
+                (None, None) => bail!(silent("chip")),
             };
             let mut mac = Mac::new(
                 chip,
@@ -144,12 +144,9 @@ fn ask(file: &Hostfile) -> Result<Vec<Hardware>> {
     let names = || file.hosts.iter().map(|host| host.ssh.as_str());
     let replies = ssh::run_all(names().map(|name| (name, Hardware::script())), TIMEOUT);
     if let Some((name, reply)) = names().zip(&replies).find(|(_, reply)| !reply.succeeded()) {
-        let finding = reply.unreachable(name);
-        bail!(
-            "{}\n  next: {}\n        or {BY_FLAGS}",
-            printable(&finding.cause),
-            printable(&finding.next)
-        );
+        let Diagnostic { cause, next } = reply.unreachable(name).diagnostic;
+        let next = format!("{}\n        or {BY_FLAGS}", printable(&next));
+        bail!(Diagnostic::new(printable(&cause), next));
     }
     Ok(replies
         .iter()

@@ -5,20 +5,18 @@ mod macs;
 mod others;
 mod report;
 
-use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use boltmesh_hub::checkpoint::Checkpoint;
 use boltmesh_hub::read;
 use boltmesh_launch::split::tokens;
-use boltmesh_output::usage;
+use boltmesh_output::{print, usage};
 use boltmesh_sizing::{Job, Measured, Model, Plan, Precision};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 
 use self::macs::{MacArgs, Macs};
-use crate::macs::report::write;
 
 /// What mlx-lm's commands use unless told otherwise.
 const DEFAULT_PREFILL_STEP: u64 = 2048;
@@ -122,9 +120,8 @@ impl Args {
             plan,
         };
         match self.json {
-            true => write(io::stdout(), &format!("{:#}\n", advice.json()))?,
-            false => advice.page().write_to(io::stdout())?,
+            true => print(format!("{:#}\n", advice.json())),
+            false => advice.page().print(),
         }
-        Ok(())
     }
 }

@@ -1,10 +1,10 @@
 //! What else the user could ask: other bits, a smaller job, or other Macs.
 
 use boltmesh_cluster::text::count;
+use boltmesh_output::byte_size;
 use boltmesh_sizing::{Choice, Cluster, Job, Model, Plan, Precision};
 
 use super::Advice;
-use super::report::gib;
 
 const MOST_SUGGESTED_MACS: usize = 16;
 /// The bits that MLX copies usually have.
@@ -52,11 +52,8 @@ impl Advice {
         let suffice =
             |&macs: &usize| Cluster::mesh(vec![roomiest.clone(); macs]).can_run(model, &self.job);
         let macs = (1..=MOST_SUGGESTED_MACS).find(suffice)?;
-        Some(format!(
-            "{} of {}",
-            count(macs, "Mac"),
-            gib(roomiest.memory_bytes)
-        ))
+        let memory = byte_size(roomiest.memory_bytes);
+        Some(format!("{} of {memory}", count(macs, "Mac")))
     }
 
     /// Changes, each of which alone would let the model run.

@@ -3,10 +3,11 @@
 use std::io;
 
 use boltmesh_cluster::text::{count, list};
+use boltmesh_output::byte_size;
 use boltmesh_output::table::figure;
 use boltmesh_sizing::cabling::cable_count;
 use boltmesh_sizing::speed::Range;
-use boltmesh_sizing::{BreakEven, Choice, GIB, MLX_LM_VERSION, Risk, SizedFrom, Strategy};
+use boltmesh_sizing::{BreakEven, Choice, MLX_LM_VERSION, Risk, SizedFrom, Strategy};
 use serde_json::{Value, json};
 
 use super::Advice;
@@ -17,31 +18,19 @@ use crate::macs::report::Page;
 /// No Mac has more.
 const MOST_PORTS: usize = 6;
 
-pub fn gib(bytes: u64) -> String {
-    match bytes.is_multiple_of(GIB) {
-        true => format!("{} GiB", bytes / GIB),
-        false => format!("{} GiB", figure(bytes as f64 / GIB as f64)),
-    }
-}
-
 fn range(Range { low, mid, high }: Range) -> String {
     let round = |value: f64| format!("{value:.*}", usize::from(mid < 100.0));
     format!("{} ({}-{})", round(mid), round(low), round(high))
 }
 
-fn option_row(option: &Choice) -> [String; 8] {
+fn option_row(option: &Choice) -> [(&'static str, String); 8] {
     let fits = match (option.fits, option.fits_with_raised_limit) {
         (true, _) => "yes",
         (false, true) => "if limit raised",
         (false, false) => "no",
     };
-    let if_it_runs = |text: String| {
-        if option.fits_with_raised_limit {
-            text
-        } else {
-            "-".into()
-        }
-    };
+    let or_dash = |is_known: bool, text: String| if is_known { text } else { "-".into() };
+    let if_it_runs = |text| or_dash(option.fits_with_raised_limit, text);
     let fullness = |share: &&boltmesh_sizing::Share| {
         share.memory.total_bytes() as f64 / share.wired_limit_bytes as f64
     };
@@ -51,27 +40,19 @@ fn option_row(option: &Choice) -> [String; 8] {
         .max_by(|a, b| fullness(a).total_cmp(&fullness(b)))
         .expect("there is a Mac");
     let reads = option.shares.iter().map(|share| share.read_bytes);
+    let uneven = if option.uneven { ", uneven" } else { "" };
+    let [needed, limit] = [fullest.memory.total_bytes(), fullest.wired_limit_bytes].map(byte_size);
+    let context = or_dash(option.max_context > 0, option.max_context.to_string());
+    let read = if_it_runs(byte_size(reads.max().unwrap_or(0)));
     [
-        option.nodes.to_string(),
-        format!(
-            "{}{}",
-            option.split,
-            if option.uneven { ", uneven" } else { "" }
-        ),
-        format!(
-            "{} of {}",
-            figure(fullest.memory.total_bytes() as f64 / GIB as f64),
-            gib(fullest.wired_limit_bytes)
-        ),
-        fits.into(),
-        if option.max_context == 0 {
-            "-".into()
-        } else {
-            option.max_context.to_string()
-        },
-        if_it_runs(gib(reads.max().unwrap_or(0))),
-        if_it_runs(range(option.decode_tok_s)),
-        if_it_runs(range(option.prefill_tok_s)),
+        ("Macs", option.nodes.to_string()),
+        ("split", format!("{}{uneven}", option.split)),
+        ("fullest Mac", format!("{needed} of {limit}")),
+        ("fits", fits.into()),
+        ("max context", context),
+        ("read per token", read),
+        ("decode tok/s", if_it_runs(range(option.decode_tok_s))),
+        ("prefill tok/s", if_it_runs(range(option.prefill_tok_s))),
     ]
 }
 
@@ -127,18 +108,13 @@ impl Advice {
                 "generate_command": commands.generate,
             })
         });
-        let conversion = |Conversion {
-                              bits,
-                              weights_bytes,
-                              choice,
-                              remedy,
-                          }| {
+        let conversion = |copy: Conversion| {
             let summary = |choice: Choice| json!({"split": choice.split, "nodes": choice.nodes, "decode_tok_s": choice.decode_tok_s});
             json!({
-                "bits": bits,
-                "weights_bytes": weights_bytes,
-                "recommendation": choice.map(summary),
-                "remedy": remedy,
+                "bits": copy.bits,
+                "weights_bytes": copy.weights_bytes,
+                "recommendation": copy.choice.map(summary),
+                "remedy": copy.remedy,
             })
         };
         // Scripts find an option by its strategy and its nodes, which do not tell grids apart.
@@ -175,19 +151,7 @@ impl Advice {
         let mut page = Page::for_stream(&io::stdout());
         self.question(&mut page);
         let valid = self.plan.options.iter().filter(|option| option.valid);
-        page.table(
-            [
-                "Macs",
-                "split",
-                "fullest Mac",
-                "fits",
-                "max context",
-                "read a token",
-                "decode tok/s",
-                "prefill tok/s",
-            ],
-            valid.map(option_row).collect(),
-        );
+        page.table(valid.map(option_row));
         self.obstacles(&mut page);
         match self.chosen() {
             Some((choice, reason)) => self.recommendation(choice, reason, &mut page),
@@ -202,7 +166,7 @@ impl Advice {
         }
         page.gap();
         self.smaller_copies(&mut page);
-        page.line("Speeds are predictions, for the whole batch: the best guess, then the range.");
+        page.line("Speeds are predictions for the whole batch. Each shows the best guess, then the range.");
         if self
             .plan
             .options
@@ -211,7 +175,7 @@ impl Advice {
         {
             let (cost, basis) = (range(self.plan.collective_us), &self.plan.collective_basis);
             page.line(&format!(
-                "A token makes {} collectives of {cost} us, {basis}.",
+                "Each token needs {} collectives, and each takes {cost} us ({basis}).",
                 self.model.collectives_per_token()
             ));
         }
@@ -242,7 +206,7 @@ impl Advice {
         };
         page.line(&format!(
             "weights  {} at {}; {basis}",
-            gib(model.weights_bytes()),
+            byte_size(model.weights_bytes()),
             model.quantisation
         ));
         page.line(&format!(
@@ -256,7 +220,7 @@ impl Advice {
                 "{title:8} {} x {} with {}: {} GB/s, {} TFLOP/s",
                 alike.len(),
                 chip.name,
-                gib(mac.memory_bytes),
+                byte_size(mac.memory_bytes),
                 chip.bandwidth_gb_s,
                 chip.tflops
             ));
@@ -294,16 +258,16 @@ impl Advice {
                 (None, None) => ("does not fit".into(), "-".into()),
             };
             [
-                conversion.bits.to_string(),
-                gib(conversion.weights_bytes),
-                advice,
-                rate,
+                ("bits", conversion.bits.to_string()),
+                ("weights", byte_size(conversion.weights_bytes)),
+                ("use", advice),
+                ("decode tok/s", rate),
             ]
         };
         let rows: Vec<_> = self.conversions().into_iter().map(row).collect();
         if !rows.is_empty() {
             page.line("Most people run a quantised MLX copy of a checkpoint like this. --bits plans for one:");
-            page.table(["bits", "weights", "use", "decode tok/s"], rows);
+            page.table(rows);
         }
     }
 
@@ -331,7 +295,7 @@ impl Advice {
         if self.break_evens().next().is_some() {
             let cost = range(self.plan.collective_us);
             page.line(&format!(
-                "That turns on the cost of a collective, taken to be {cost} us. The break-even:"
+                "This advice assumes that one collective takes {cost} us. It changes with that time:"
             ));
         }
         for (point, other) in self.break_evens() {
@@ -343,50 +307,24 @@ impl Advice {
             ));
         }
         page.gap();
-        let rows = choice.shares.iter().map(|share| {
+        page.table(choice.shares.iter().map(|share| {
             let memory = share.memory;
-            let [weights, cache, working, loading, total, limit] = [
-                memory.weights_bytes,
-                memory.kv_cache_bytes,
-                memory.working_bytes,
-                memory.loading_bytes,
-                memory.total_bytes(),
-                share.wired_limit_bytes,
-            ]
-            .map(gib);
             [
-                self.macs.name(share.mac),
-                share.layers.to_string(),
-                weights,
-                cache,
-                working,
-                loading,
-                total,
-                limit,
+                ("", self.macs.name(share.mac)),
+                ("layers", share.layers.to_string()),
+                ("weights", byte_size(memory.weights_bytes)),
+                ("KV cache", byte_size(memory.kv_cache_bytes)),
+                ("working", byte_size(memory.working_bytes)),
+                ("loading", byte_size(memory.loading_bytes)),
+                ("total", byte_size(memory.total_bytes())),
+                ("wired limit", byte_size(share.wired_limit_bytes)),
             ]
-        });
-        page.table(
-            [
-                "",
-                "layers",
-                "weights",
-                "KV cache",
-                "working",
-                "loading",
-                "total",
-                "wired limit",
-            ],
-            rows.collect(),
-        );
+        }));
         let commands = self.commands(choice);
-        for command in commands.prepare.iter().chain([&commands.server]) {
-            page.line(&format!("  {command}"));
-        }
-        page.gap();
-        page.line("Or, for one answer in place of a server:");
-        page.gap();
-        page.line(&format!("  {}", commands.generate));
-        page.gap();
+        let all = commands.prepare.iter().chain([&commands.server]);
+        page.paragraph(all.map(|command| format!("  {command}")));
+        page.paragraph(["Or, for one answer in place of a server:"]);
+        page.paragraph([format!("  {}", commands.generate)]);
         if self.needs_original() {
             page.line(&format!(
                 "{ORIGINAL} stands for the unquantised model that this one was made from."
@@ -402,9 +340,9 @@ impl Advice {
         let (step, timeout) = (self.job.prefill_step_size, choice.timeout);
         if timeout.risk != Risk::Low {
             let wait = figure(timeout.wait_s);
-            page.line(&format!("In prefill steps of {step} a GPU would wait {wait} s, which Metal may not allow, and no smaller step is safe either."));
+            page.line(&format!("In a prefill step of {step} tokens a GPU would wait {wait} s for another Mac. Metal may end the job for that, and smaller steps do not cure it."));
         } else if let Some(safe) = timeout.safe_prefill_step_size.filter(|&safe| safe < step) {
-            page.line(&format!("The command and the prefill rate have steps of {safe} tokens, since in larger ones a GPU might wait longer than Metal allows."));
+            page.line(&format!("The command and the prefill speed use steps of {safe} tokens, because in larger steps a GPU might wait longer than Metal allows."));
         }
     }
 }

@@ -4,13 +4,14 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use boltmesh::{DType, Op};
+use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::count;
 use boltmesh_hub::checkpoint::Checkpoint;
 use boltmesh_launch::launcher;
 use boltmesh_launch::options::{Cluster, up_to};
 use boltmesh_launch::python::Python;
 use boltmesh_output::table::{Table, time};
-use boltmesh_output::{byte_size, print, tell, usage};
+use boltmesh_output::{byte_size, diagnose, print, tell, usage};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -116,13 +117,12 @@ struct Token {
 
 impl Options {
     fn token(&self, dtypes: &[DType], ranks: usize) -> Result<Token> {
+        let by_hand =
+            |cause: &str| Diagnostic::new(cause, "give --hidden and --layers in place of --model");
         let (hidden, all_reduces, usual) = match (&self.model, self.hidden.zip(self.layers)) {
             (Some(name), _) => {
-                let model = Checkpoint::find(name)?.model(None).or_else(|error| {
-                    let cause = format!("{error:#}");
-                    let cause = cause.lines().next().unwrap_or_default();
-                    anyhow::bail!("{cause}\n  next: give --hidden and --layers in place of --model")
-                })?;
+                let model = Checkpoint::find(name)?.model(None);
+                let model = model.map_err(|error| by_hand(&diagnose(&error, "").cause))?;
                 let dtype = if model.element_bytes() == 4 {
                     DType::F32
                 } else {
@@ -137,10 +137,7 @@ impl Options {
             (None, Some((hidden, layers))) => (hidden, 2 * layers, DType::BF16),
             (None, None) => return Err(usage("--decode needs --model, or --hidden and --layers")),
         };
-        ensure!(
-            all_reduces > 0,
-            "this model makes no all-reduces\n  next: give --hidden and --layers in place of --model"
-        );
+        ensure!(all_reduces > 0, by_hand("this model makes no all-reduces"));
         let dtype = match dtypes {
             [] => usual,
             [dtype @ (DType::BF16 | DType::F16 | DType::F32)] => *dtype,
@@ -263,9 +260,8 @@ impl Options {
                 .arg(python.name())
                 .args(Python::arguments(RANK_PROGRAM, &request)?)
                 .output();
-            let output = output.or_else(|error| {
-                anyhow::bail!("cannot run mpirun: {error}\n  next: install Open MPI, or leave mpi out of --backend")
-            })?;
+            let next = "install Open MPI, or leave mpi out of --backend";
+            let output = output.context(Diagnostic::new("cannot run mpirun", next))?;
             for line in String::from_utf8_lossy(&output.stdout).lines() {
                 timed = Python::report(line)?.or(timed);
             }
@@ -276,11 +272,11 @@ impl Options {
                 // No virtual device is made for a back end that would not use it.
                 cluster.link = None;
             }
-            let verdict = python.run(&cluster, (RANK_PROGRAM, &request), |report| {
+            let outcome = python.run(&cluster, (RANK_PROGRAM, &request), |report| {
                 timed = Some(report);
                 Ok(())
             })?;
-            verdict.code == 0
+            outcome.code == 0
         };
         timed.filter(|_| succeeded).with_context(|| {
             format!(
@@ -318,30 +314,21 @@ fn mpirun(cluster: &Cluster) -> Command {
 }
 
 fn text(token: &Token, rows: &[Row], native: &Report) -> String {
-    let cells = rows.iter().map(|row| {
+    let table = Table::new(rows.iter().map(|row| {
+        let name = match &row.device {
+            None => "native".into(),
+            Some(device) => format!("MLX ({device}) on {}", row.backend.name()),
+        };
+        let kernels = row.kernels_us.map(time).unwrap_or_default();
         [
-            match &row.device {
-                None => "native".into(),
-                Some(device) => format!("MLX ({device}) on {}", row.backend.name()),
-            },
-            time(row.token_us),
-            time(row.token_p99_us),
-            row.kernels_us.map(time).unwrap_or_default(),
-            time(row.all_reduce_us),
-            row.source.clone(),
+            ("<loop", name),
+            ("token p50", time(row.token_us)),
+            ("token p99", time(row.token_p99_us)),
+            ("kernels alone", kernels),
+            ("all-reduce", time(row.all_reduce_us)),
+            ("<source", row.source.clone()),
         ]
-    });
-    let table = Table::new(
-        [
-            "<loop",
-            "token p50",
-            "token p99",
-            "kernels alone",
-            "all-reduce",
-            "<source",
-        ],
-        cells,
-    );
+    }));
     let mut text = format!(
         "{} of {} {} a token, {}\n{}",
         count(token.all_reduces, "all-reduce"),

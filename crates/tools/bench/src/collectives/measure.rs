@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use boltmesh::{Group, Op, Operation};
+use boltmesh_cluster::Diagnostic;
 use boltmesh_launch::environment;
 use boltmesh_output::{byte_size, print, tell};
 use serde::{Deserialize, Serialize};
@@ -252,13 +253,13 @@ impl<'a> Trial<'a> {
             return;
         };
         if self.wrong_elements == 0 {
-            tell(format_args!(
-                "error: rank {rank} got a wrong result from {} of {}, first at element {}\n  \
-                 next: run again with --checksum, which finds messages damaged on a cable",
-                self.case.title(),
-                byte_size(self.case.bytes()),
+            let (title, size) = (self.case.title(), byte_size(self.case.bytes()));
+            let cause = format!(
+                "rank {rank} got a wrong result from {title} of {size}, first at element {}",
                 mismatch.first
-            ));
+            );
+            let next = "run again with --checksum, which finds messages damaged on a cable";
+            tell(format_args!("error: {}", Diagnostic::new(cause, next)));
         }
         self.wrong_elements += mismatch.elements;
     }

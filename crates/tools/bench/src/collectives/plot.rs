@@ -2,7 +2,7 @@
 
 use boltmesh_cluster::text::list;
 use boltmesh_output::byte_size;
-use boltmesh_output::chart::{Axis, COLOURS, Panel, decimal, duration, line, sheet, text};
+use boltmesh_output::chart::{Axis, COLOURS, Panel, decimal, duration, line, text, titled_sheet};
 use svg::Node;
 use svg::node::element::{Circle, Group};
 
@@ -74,17 +74,8 @@ pub fn draw(report: &Report) -> String {
         Some(_) => "Time of a call, and its lower bound dashed",
         None => "Time of a call: median, and p99 dashed",
     };
-    let mut document = sheet(height)
-        .add(
-            text(
-                &format!("boltmesh bench, {}", report.cluster()),
-                LEFT,
-                28.0,
-                "start",
-            )
-            .set("font-size", 17),
-        )
-        .add(text(source.trim_end(), LEFT, 47.0, "start").set("font-size", 12))
+    let title = format!("boltmesh bench, {}", report.cluster());
+    let mut document = titled_sheet(height, LEFT, &title, source.trim_end())
         .add(time.frame(heading, "size"))
         .add(bandwidth.frame("Bus bandwidth, GB/s", "size"));
     for (index, series) in all_series.into_iter().enumerate() {

@@ -1,8 +1,8 @@
 //! `--simulate`: figures from the simulator, with no rank started.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use boltmesh::Op;
-use boltmesh_cluster::Matrix;
+use boltmesh_cluster::{Diagnostic, Matrix};
 use boltmesh_output::{byte_size, usage};
 use boltmesh_schedule::{self as schedule, Costs, Graph};
 use boltmesh_simulator::{TimingError, Workload};
@@ -39,17 +39,17 @@ pub fn graph(matrix: &Matrix, cases: &[Case]) -> Result<Graph> {
         ));
     }
     if !matrix.has_cables() {
-        bail!(
-            "the file names no RDMA devices, so there are no cables to simulate\n  \
-             next: write one with boltmesh discover, or give a shape such as -n 4 --topology ring"
-        );
+        bail!(Diagnostic::new(
+            "the file names no RDMA devices, so there are no cables to simulate",
+            "write one with boltmesh discover, or give a shape such as -n 4 --topology ring"
+        ));
     }
     let sends = |case: &Case| case.collective == Collective::SendRecv;
     if graph.cables(0, 1) == 0 && cases.iter().any(sends) {
-        bail!(
-            "send-recv runs between ranks 0 and 1, which share no cable\n  \
-             next: leave send-recv out, or put two cabled Macs first in the file"
-        );
+        bail!(Diagnostic::new(
+            "send-recv runs between ranks 0 and 1, which share no cable",
+            "leave send-recv out, or put two cabled Macs first in the file"
+        ));
     }
     Ok(graph)
 }
@@ -64,7 +64,7 @@ pub fn figure(graph: &Graph, case: Case) -> Result<Figure> {
             _ => "report this as a bug, with the command",
         };
         let (title, size) = (case.title(), byte_size(case.bytes()));
-        anyhow!("cannot simulate {title} of {size}: {error}\n  next: {next}")
+        Diagnostic::new(format!("cannot simulate {title} of {size}: {error}"), next)
     })?;
     let time_us = timing.time_ns as f64 / 1e3;
     Ok(Figure {

@@ -1,4 +1,4 @@
-//! A record's figures and verdicts. Their names are the keys of the JSON report.
+//! A record's figures and conclusions. Their names are the keys of the JSON report.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::record::{
     Configuration, Failure, Load, Loader, Record, Settings, Timed, Trial, Workload,
 };
-use super::statistics::{Estimate, Verdict, repeats_needed};
+use super::statistics::{Conclusion, Estimate, repeats_needed};
 use super::summary;
 
 #[derive(Serialize)]
@@ -108,7 +108,8 @@ pub struct Comparison {
     pub against: Configuration,
     /// Above 1 if `of` is the faster.
     pub speed_ratio: Estimate,
-    pub verdict: Verdict,
+    #[serde(rename = "verdict")]
+    pub conclusion: Conclusion,
     /// About how many would settle it, if it is too noisy and a sweep can have so many.
     pub repeats_needed: Option<usize>,
 }
@@ -281,14 +282,14 @@ fn comparisons(record: &Record) -> Vec<Comparison> {
             Measure::Prefill | Measure::Decode => (&of.1, &against.1),
         };
         let speed_ratio = Estimate::ratio(above, below, pairs.len());
-        let verdict = Verdict::of(&speed_ratio);
+        let conclusion = Conclusion::of(&speed_ratio);
         Comparison {
             measure: *measure,
             workload: (*measure != Measure::Load).then_some(*workload),
             of: of.0,
             against: against.0,
-            verdict,
-            repeats_needed: (verdict == Verdict::TooNoisy)
+            conclusion,
+            repeats_needed: (conclusion == Conclusion::TooNoisy)
                 .then(|| repeats_needed(above, below, pairs.len()))
                 .flatten(),
             speed_ratio,

@@ -6,10 +6,10 @@ use boltmesh_output::table::{Table, figure, markdown_text};
 
 use super::figures::{Cell, Comparison, Figures, Measure};
 use super::record::{Loader, Workload};
-use super::statistics::{Estimate, MAX_REPEATS, Verdict};
+use super::statistics::{Conclusion, Estimate, MAX_REPEATS};
 
 const METHOD: &str = "Each figure is a geometric mean over fresh jobs, with its 95% confidence interval. Rates count all of a batch.
-A verdict gives the ratio of speeds. Its interval is wider, so that all verdicts together have 95% confidence.";
+A conclusion gives the ratio of speeds. Its interval is wider, so that all conclusions together have 95% confidence.";
 
 /// `plots` are files beside the report.
 pub fn report(figures: &Figures<'_>, plots: &[&str]) -> String {
@@ -48,7 +48,7 @@ pub fn report(figures: &Figures<'_>, plots: &[&str]) -> String {
         parts.extend([
             speeds(cells),
             failures(cells),
-            verdicts(figures, Some(cells[0].workload)),
+            conclusions(figures, Some(cells[0].workload)),
         ]);
     }
     if !figures.loading.is_empty() {
@@ -56,7 +56,7 @@ pub fn report(figures: &Figures<'_>, plots: &[&str]) -> String {
             "## Loading\n".into(),
             loading(figures),
             messages(figures),
-            verdicts(figures, None),
+            conclusions(figures, None),
         ]);
     }
     parts.extend(
@@ -100,26 +100,15 @@ fn sizes(bytes: &[u64]) -> String {
 fn speeds(cells: &[Cell<'_>]) -> String {
     let rows = cells.iter().filter(|cell| cell.repeats > 0).map(|cell| {
         [
-            cell.configuration.to_string(),
-            cell.repeats.to_string(),
-            estimate(cell.first_token_s),
-            estimate(cell.prefill_tok_s),
-            estimate(cell.decode_tok_s),
-            sizes(&cell.peak_running_bytes),
+            ("<configuration", cell.configuration.to_string()),
+            ("repeats", cell.repeats.to_string()),
+            ("first token, s", estimate(cell.first_token_s)),
+            ("prefill, tok/s", estimate(cell.prefill_tok_s)),
+            ("decode, tok/s", estimate(cell.decode_tok_s)),
+            ("peak memory of a rank", sizes(&cell.peak_running_bytes)),
         ]
     });
-    Table::new(
-        [
-            "<configuration",
-            "repeats",
-            "first token, s",
-            "prefill, tok/s",
-            "decode, tok/s",
-            "peak a rank, running",
-        ],
-        rows,
-    )
-    .markdown()
+    Table::new(rows).markdown()
 }
 
 fn failures(cells: &[Cell<'_>]) -> String {
@@ -139,7 +128,7 @@ fn failures(cells: &[Cell<'_>]) -> String {
     cells.iter().filter_map(line).collect()
 }
 
-fn verdicts(figures: &Figures<'_>, workload: Option<Workload>) -> String {
+fn conclusions(figures: &Figures<'_>, workload: Option<Workload>) -> String {
     let mut comparisons: Vec<_> = figures
         .comparisons
         .iter()
@@ -153,68 +142,41 @@ fn verdicts(figures: &Figures<'_>, workload: Option<Workload>) -> String {
             Measure::Prefill => "prefill",
             Measure::Decode => "decode",
         };
-        let verdict = match comparison.verdict {
-            Verdict::Faster => "faster".into(),
-            Verdict::Slower => "slower".into(),
-            Verdict::NoMeasurableDifference => "no measurable difference".into(),
-            Verdict::TooNoisy => match comparison.repeats_needed {
+        let conclusion = match comparison.conclusion {
+            Conclusion::Faster => "faster".into(),
+            Conclusion::Slower => "slower".into(),
+            Conclusion::NoMeasurableDifference => "no measurable difference".into(),
+            Conclusion::TooNoisy => match comparison.repeats_needed {
                 Some(repeats) => format!("too noisy; about {repeats} repeats"),
                 None => format!("too noisy; over {MAX_REPEATS} repeats"),
             },
-            Verdict::TooFewRepeats => "too few repeats to tell".into(),
+            Conclusion::TooFewRepeats => "too few repeats to tell".into(),
         };
-        let ratio = estimate(Some(comparison.speed_ratio));
         [
-            comparison.of.to_string(),
-            comparison.against.to_string(),
-            measure.into(),
-            ratio,
-            verdict,
+            ("<configuration", comparison.of.to_string()),
+            ("<against", comparison.against.to_string()),
+            ("<in", measure.into()),
+            ("speed ratio", estimate(Some(comparison.speed_ratio))),
+            ("<conclusion", conclusion),
         ]
     };
-    Table::new(
-        [
-            "<configuration",
-            "<against",
-            "<in",
-            "speed ratio",
-            "<verdict",
-        ],
-        comparisons.into_iter().map(row),
-    )
-    .markdown()
+    Table::new(comparisons.into_iter().map(row)).markdown()
 }
 
 fn loading(figures: &Figures<'_>) -> String {
     let rows = figures.loading.iter().map(|loading| {
+        let members: Vec<_> = loading.members.iter().map(usize::to_string).collect();
         [
-            loading.configuration.to_string(),
-            loading
-                .members
-                .iter()
-                .map(usize::to_string)
-                .collect::<Vec<_>>()
-                .join(","),
-            loading.cables.to_string(),
-            figure(loading.first_load_s),
-            estimate(loading.load_s),
-            sizes(&loading.weights_bytes),
-            sizes(&loading.peak_loading_bytes),
+            ("<configuration", loading.configuration.to_string()),
+            ("<ranks", members.join(",")),
+            ("cables", loading.cables.to_string()),
+            ("first load, s", figure(loading.first_load_s)),
+            ("load, s", estimate(loading.load_s)),
+            ("weights of a rank", sizes(&loading.weights_bytes)),
+            ("peak memory of a rank", sizes(&loading.peak_loading_bytes)),
         ]
     });
-    Table::new(
-        [
-            "<configuration",
-            "<ranks",
-            "cables",
-            "first load, s",
-            "load, s",
-            "weights a rank",
-            "peak a rank, loading",
-        ],
-        rows,
-    )
-    .markdown()
+    Table::new(rows).markdown()
 }
 
 fn messages(figures: &Figures<'_>) -> String {
@@ -261,15 +223,8 @@ fn set_up(figures: &Figures<'_>) -> String {
 }
 
 fn machines(figures: &Figures<'_>) -> String {
-    let keys = [
-        "host", "chip", "memory", "system", "device", "python", "mlx", "mlx_lm", "boltmesh",
-    ];
-    let rows = figures
-        .machines
-        .iter()
-        .map(|machine| keys.map(|key| machine.get(key).cloned().unwrap_or_default()));
-    Table::new(
-        [
+    let rows = figures.machines.iter().map(|machine| {
+        let names = [
             "<host",
             "<chip",
             "<memory",
@@ -279,8 +234,9 @@ fn machines(figures: &Figures<'_>) -> String {
             "<MLX",
             "<mlx-lm",
             "<boltmesh",
-        ],
-        rows,
-    )
-    .markdown()
+        ];
+        let key = |name: &str| name[1..].to_lowercase().replace('-', "_");
+        names.map(|name| (name, machine.get(&key(name)).cloned().unwrap_or_default()))
+    });
+    Table::new(rows).markdown()
 }

@@ -13,8 +13,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use boltmesh_cluster::MAX_RANKS;
 use boltmesh_cluster::text::count;
+use boltmesh_cluster::{Diagnostic, MAX_RANKS};
 use boltmesh_launch::options::{Cluster, Link, RankOptions, up_to};
 use boltmesh_launch::python::Python;
 use boltmesh_launch::split::ShareOptions;
@@ -100,17 +100,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
             .iter()
             .any(|strategy| strategy.is_on_jaccl())
     {
-        return Err(usage(
-            "JACCL runs only on Thunderbolt cables\n  \
-             next: give a --hostfile that names them, or compare stock-tensor and stock-pipeline",
-        ));
+        return Err(usage(Diagnostic::new(
+            "JACCL runs only on Thunderbolt cables",
+            "give a --hostfile that names them, or compare stock-tensor and stock-pipeline",
+        )));
     }
     let is_local = cluster.hosts.iter().all(Option::is_none);
     if is_local && !Path::new(&args.model).is_dir() && !boltmesh_hub::hub::is_name(&args.model) {
-        bail!(
-            "there is no folder {:?}\n  next: give a model's folder, or a hub name such as mlx-community/Qwen3-32B-4bit",
-            args.model
-        );
+        let cause = format!("there is no folder {:?}", args.model);
+        let next = "give a model's folder, or a hub name such as mlx-community/Qwen3-32B-4bit";
+        bail!(Diagnostic::new(cause, next));
     }
     let batches = distinct(&args.batch);
     let workloads = distinct(&args.prompt_tokens)
@@ -158,10 +157,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let stopped = runner.run(&mut record, args.repeats)?;
     let figures = write_reports(&folder, &record)?;
     if let Some(code) = stopped {
-        let done = count(record.trials.len(), "trial");
-        tell(format_args!(
-            "boltmesh: interrupted after {done}\n  next: run the same command to go on"
-        ));
+        let cause = format!("interrupted after {}", count(record.trials.len(), "trial"));
+        let next = "run the same command to go on";
+        tell(format_args!("boltmesh: {}", Diagnostic::new(cause, next)));
         return Ok(code.into());
     }
     print(if args.json {

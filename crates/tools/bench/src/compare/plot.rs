@@ -19,6 +19,14 @@ const PANEL_PITCH: f64 = 268.0;
 /// Between rows of panels.
 const GAP: f64 = 80.0;
 
+type Speed = fn(&Cell<'_>) -> Option<Estimate>;
+/// The panels of a row.
+const SPEEDS: [(&str, Speed); 3] = [
+    ("Decode, tok/s", |cell| cell.decode_tok_s),
+    ("Prefill, tok/s", |cell| cell.prefill_tok_s),
+    ("Time to first token, s", |cell| cell.first_token_s),
+];
+
 /// Each plot's file name and contents. None if nothing was measured.
 pub fn all(figures: &Figures<'_>) -> Vec<(&'static str, String)> {
     if figures.cells.iter().all(|cell| cell.repeats == 0) {
@@ -42,9 +50,7 @@ fn sheet(figures: &Figures<'_>, height: f64, subtitle: &str) -> Document {
         .unwrap_or_default();
     let title = format!("boltmesh compare, {}", quoted(model).trim_matches('"'));
     let subtitle = printable(&format!("Source: {}. {subtitle}", figures.settings.source));
-    chart::sheet(height)
-        .add(text(&title, 20.0, 28.0, "start").set("font-size", 17))
-        .add(text(&subtitle, 20.0, 47.0, "start").set("font-size", 12))
+    chart::titled_sheet(height, 20.0, &title, &subtitle)
 }
 
 fn colour(configuration: Configuration) -> &'static str {
@@ -72,30 +78,15 @@ fn speed(figures: &Figures<'_>) -> Document {
         .enumerate()
     {
         let top = TOP + pitch * index as f64;
-        let estimates =
-            |of: fn(&Cell<'_>) -> Option<Estimate>| cells.iter().map(of).collect::<Vec<_>>();
+
         sheet.append(
             text(&cells[0].workload.to_string(), 20.0, top - 32.0, "start")
                 .set("font-weight", "bold"),
         );
-        sheet.append(bars(
-            cells,
-            (0, top),
-            "Decode, tok/s",
-            &estimates(|cell| cell.decode_tok_s),
-        ));
-        sheet.append(bars(
-            cells,
-            (1, top),
-            "Prefill, tok/s",
-            &estimates(|cell| cell.prefill_tok_s),
-        ));
-        sheet.append(bars(
-            cells,
-            (2, top),
-            "Time to first token, s",
-            &estimates(|cell| cell.first_token_s),
-        ));
+        for (column, (heading, estimate)) in (0..).zip(SPEEDS) {
+            let estimates: Vec<_> = cells.iter().map(estimate).collect();
+            sheet.append(bars(cells, (column, top), heading, &estimates));
+        }
     }
     sheet
 }

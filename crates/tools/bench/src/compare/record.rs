@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::list;
 use boltmesh_output::files::{Destination, cannot_write};
 use serde::{Deserialize, Serialize};
@@ -220,10 +221,9 @@ impl Folder {
         let lock = lock.map_err(|error| cannot_write(path, &error))?;
         // A file system that has no locks is no reason to stop.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            bail!(
-                "another sweep is running in {}\n  next: wait for it, or give another --output",
-                path.display()
-            );
+            let cause = format!("another sweep is running in {}", path.display());
+            let next = "wait for it, or give another --output";
+            bail!(Diagnostic::new(cause, next));
         }
         Destination::check(&path.join(FILE))?;
         Ok(Self {
@@ -235,10 +235,9 @@ impl Folder {
     /// The record that is there, or else an empty one.
     pub fn resume(&self, settings: Settings) -> Result<Record> {
         let path = self.path.join(FILE);
-        let (name, next) = (
-            path.display(),
-            "next: give another --output, or delete that file to start again",
-        );
+        let name = path.display();
+        let next = "give another --output, or delete that file to start again";
+        let unusable = |fault: &str| Diagnostic::new(format!("{name} {fault}"), next);
         let stored = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Record::new(settings)),
             read => read.with_context(|| format!("cannot read {name}"))?,
@@ -247,13 +246,9 @@ impl Folder {
         let is_later = stored["version"]
             .as_u64()
             .is_some_and(|version| version > VERSION.into());
-        ensure!(
-            !is_later,
-            "{name} is from a later version of boltmesh\n  {next}"
-        );
-        let Some(record) = Record::deserialize(&stored).ok().filter(Record::is_sound) else {
-            bail!("{name} is damaged\n  {next}");
-        };
+        ensure!(!is_later, unusable("is from a later version of boltmesh"));
+        let record = Record::deserialize(&stored).ok().filter(Record::is_sound);
+        let record = record.ok_or_else(|| unusable("is damaged"))?;
         if record.trials.is_empty() {
             return Ok(Record::new(settings));
         }
@@ -264,11 +259,8 @@ impl Folder {
             .flatten()
             .filter(|(key, value)| stored["settings"][key] != **value);
         let differing: Vec<_> = differing.map(|(key, _)| key.replace('_', " ")).collect();
-        ensure!(
-            differing.is_empty(),
-            "{name} holds a sweep that differs in its {}\n  {next}",
-            list(&differing)
-        );
+        let fault = format!("holds a sweep that differs in its {}", list(&differing));
+        ensure!(differing.is_empty(), unusable(&fault));
         Ok(record)
     }
 

@@ -77,7 +77,7 @@ impl Estimate {
 /// What a ratio of speeds shows.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum Conclusion {
     Faster,
     Slower,
     NoMeasurableDifference,
@@ -86,7 +86,7 @@ pub enum Verdict {
     TooFewRepeats,
 }
 
-impl Verdict {
+impl Conclusion {
     pub fn of(ratio: &Estimate) -> Self {
         match ratio.interval() {
             None => Self::TooFewRepeats,
@@ -112,7 +112,7 @@ pub fn repeats_needed(a: &[f64], b: &[f64], comparisons: usize) -> Option<usize>
     let more: Vec<usize> = (a.len().min(b.len()) + 1..=MAX_REPEATS).collect();
     let noisy = more.partition_point(|&repeats| {
         let ratio = Estimate::welch(with(a, repeats), with(b, repeats), comparisons);
-        Verdict::of(&ratio) == Verdict::TooNoisy
+        Conclusion::of(&ratio) == Conclusion::TooNoisy
     });
     more.get(noisy).copied()
 }
@@ -131,17 +131,17 @@ mod tests {
     }
 
     #[test]
-    fn verdicts() {
-        let verdict = |a: &[f64], b: &[f64]| Verdict::of(&Estimate::ratio(a, b, 3));
+    fn conclusions() {
+        let conclusion = |a: &[f64], b: &[f64]| Conclusion::of(&Estimate::ratio(a, b, 3));
         let (slow, fast) = ([10.0, 10.2, 9.9, 10.1], [12.0, 12.1, 11.8, 12.3]);
-        assert_eq!(verdict(&fast, &slow), Verdict::Faster);
-        assert_eq!(verdict(&slow, &fast), Verdict::Slower);
-        assert_eq!(verdict(&[8.0, 16.0, 12.0], &slow), Verdict::TooNoisy);
+        assert_eq!(conclusion(&fast, &slow), Conclusion::Faster);
+        assert_eq!(conclusion(&slow, &fast), Conclusion::Slower);
+        assert_eq!(conclusion(&[8.0, 16.0, 12.0], &slow), Conclusion::TooNoisy);
         assert_eq!(
-            verdict(&[1.005; 3], &[1.0; 3]),
-            Verdict::NoMeasurableDifference
+            conclusion(&[1.005; 3], &[1.0; 3]),
+            Conclusion::NoMeasurableDifference
         );
-        assert_eq!(verdict(&fast, &[10.0]), Verdict::TooFewRepeats);
+        assert_eq!(conclusion(&fast, &[10.0]), Conclusion::TooFewRepeats);
     }
 
     #[test]
@@ -154,11 +154,11 @@ mod tests {
             (0..count).map(sample).collect::<Vec<_>>()
         };
         for (mean, settled) in [
-            (0.5, Verdict::Faster),
-            (0.0, Verdict::NoMeasurableDifference),
+            (0.5, Conclusion::Faster),
+            (0.0, Conclusion::NoMeasurableDifference),
         ] {
-            let verdict = |count| {
-                Verdict::of(&Estimate::ratio(
+            let conclusion = |count| {
+                Conclusion::of(&Estimate::ratio(
                     &samples(mean, count),
                     &samples(0.0, count),
                     9,
@@ -166,8 +166,8 @@ mod tests {
             };
             let needed = repeats_needed(&samples(mean, 3), &samples(0.0, 3), 9).unwrap();
             assert_eq!(
-                [verdict(needed - 1), verdict(needed)],
-                [Verdict::TooNoisy, settled]
+                [conclusion(needed - 1), conclusion(needed)],
+                [Conclusion::TooNoisy, settled]
             );
         }
         assert_eq!(repeats_needed(&[1.0, 100.0], &[1.0, 100.0], 9), None);
@@ -186,8 +186,8 @@ mod tests {
         let mut samples =
             || [(); 5].map(|()| (0.3 * (0..12).map(|_| uniform()).sum::<f64>()).exp());
         let mut differs = || {
-            let verdict = Verdict::of(&Estimate::ratio(&samples(), &samples(), 12));
-            matches!(verdict, Verdict::Faster | Verdict::Slower)
+            let conclusion = Conclusion::of(&Estimate::ratio(&samples(), &samples(), 12));
+            matches!(conclusion, Conclusion::Faster | Conclusion::Slower)
         };
         let wrong = (0..1000).filter(|_| (0..12).any(|_| differs())).count();
         assert!((5..=50).contains(&wrong), "{wrong} of 1000");

@@ -5,7 +5,7 @@ use boltmesh_output::table::figure;
 
 use super::figures::{Cell, Comparison, Measure};
 use super::record::Configuration;
-use super::statistics::Verdict;
+use super::statistics::Conclusion;
 
 pub fn sentences(cells: &[Cell<'_>], comparisons: &[Comparison]) -> Vec<String> {
     let mut sentences = Vec::from_iter(tokens(cells));
@@ -97,25 +97,25 @@ fn leader(cells: &[Cell<'_>], comparisons: &[Comparison], measure: Measure) -> O
             figure(mean)
         ),
     };
-    let rivals = |verdicts: &[Verdict]| {
+    let rivals = |conclusions: &[Conclusion]| {
         let rival = |comparison: &Comparison| -> Option<Configuration> {
             let pair = [comparison.of, comparison.against];
             let counts = (comparison.measure, comparison.workload) == (measure, Some(workload))
-                && verdicts.contains(&comparison.verdict)
+                && conclusions.contains(&comparison.conclusion)
                 && pair.contains(&best);
             pair.into_iter().find(|&other| counts && other != best)
         };
         list(comparisons.iter().filter_map(rival))
     };
     for (lead, names) in [
-        ("is real", rivals(&[Verdict::Faster, Verdict::Slower])),
+        ("is real", rivals(&[Conclusion::Faster, Conclusion::Slower])),
         (
             "is too small to measure",
-            rivals(&[Verdict::NoMeasurableDifference]),
+            rivals(&[Conclusion::NoMeasurableDifference]),
         ),
         (
             "may be noise",
-            rivals(&[Verdict::TooNoisy, Verdict::TooFewRepeats]),
+            rivals(&[Conclusion::TooNoisy, Conclusion::TooFewRepeats]),
         ),
     ] {
         if !names.is_empty() {
@@ -128,7 +128,7 @@ fn leader(cells: &[Cell<'_>], comparisons: &[Comparison], measure: Measure) -> O
 fn noise(comparisons: &[Comparison]) -> Option<String> {
     let noisy = comparisons
         .iter()
-        .filter(|comparison| comparison.verdict == Verdict::TooNoisy);
+        .filter(|comparison| comparison.conclusion == Conclusion::TooNoisy);
     let mut needed: Vec<_> = noisy.map(|comparison| comparison.repeats_needed).collect();
     needed.sort_by_key(|repeats| repeats.unwrap_or(usize::MAX));
     let next = match needed.get(needed.len() / 2)? {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use boltmesh_cluster::jaccl::Verdict;
+use boltmesh_cluster::jaccl::Compatibility;
 use boltmesh_cluster::text::printable;
 use boltmesh_launch::launcher;
 use boltmesh_launch::options::Cluster;
@@ -169,7 +169,7 @@ impl Runner<'_> {
         let (mut loads, mut timings) = (vec![None; nodes], vec![Vec::new(); nodes]);
         let (mut is_loaded, mut done, mut failure) = (false, 0, None);
         let mut saved = Ok(());
-        let verdict = self.python.run(
+        let outcome = self.python.run(
             &cluster,
             (RANK_PROGRAM, &request),
             |Report { rank, news }| {
@@ -228,14 +228,14 @@ impl Runner<'_> {
             _ if !is_loaded => record.settings.workloads.clone(),
             Some(&workload) => vec![workload],
             // Figures from a job that ended badly, as by breaking the device's rules, are suspect.
-            None if verdict.code != 0 => record.settings.workloads.clone(),
+            None if outcome.code != 0 => record.settings.workloads.clone(),
             None => return Ok(None),
         };
         let mut failure = failure.unwrap_or_else(|| Failure {
             impossible: false,
-            reason: verdict
+            reason: outcome
                 .cause
-                .unwrap_or_else(|| format!("the job ended with code {}", verdict.code)),
+                .unwrap_or_else(|| format!("the job ended with code {}", outcome.code)),
         });
         let words: Vec<_> = failure.reason.split_whitespace().collect();
         failure.reason = printable(&words.join(" "))
@@ -248,7 +248,7 @@ impl Runner<'_> {
 
 /// Takes boltmesh out of a job, and tells JACCL which of its two shapes the cables have.
 fn hand_to_jaccl(cluster: &mut Cluster) -> Result<(), Failure> {
-    let cabling = Verdict::of(&cluster.matrix);
+    let cabling = Compatibility::of(&cluster.matrix);
     if !cabling.mesh && !cabling.ring {
         let reason = "JACCL needs a full mesh of up to 8, or a ring in rank order, \
             with equally many cables between its pairs";

@@ -38,10 +38,13 @@ fn has_old_hardware(cluster: &Cluster, cable: &Cable) -> bool {
 
 /// Links that may work, but badly.
 pub(super) fn quality(cluster: &Cluster, cable: &Cable) -> Vec<Finding> {
-    let mut findings = Vec::new();
     if has_old_hardware(cluster, cable) {
-        return findings;
+        return Vec::new();
     }
+    let mut findings = Vec::new();
+    let mut warn = |code, cause: String, next: &str, ends: &[End]| {
+        findings.push(blame(cluster, Finding::warning(code, cause, next), ends));
+    };
     let name = name(cluster, cable);
     let speed = cable
         .speed_gbps
@@ -50,19 +53,11 @@ pub(super) fn quality(cluster: &Cluster, cable: &Cable) -> Vec<Finding> {
         let cause = format!(
             "{name} runs{speed} through a dock or display ({dock}), where RDMA may not work"
         );
-        findings.push(blame(
-            cluster,
-            Finding::warning("dock", cause, "join the two Macs directly"),
-            &cable.ends,
-        ));
+        warn("dock", cause, "join the two Macs directly", &cable.ends);
     } else if cable.is_slow() {
         let cause = format!("{name} is a slow link: it runs{speed}, not 80");
         let next = "plug it in again; if that does not help, replace it with a Thunderbolt 5 cable";
-        findings.push(blame(
-            cluster,
-            Finding::warning("slow-link", cause, next),
-            &cable.ends,
-        ));
+        warn("slow-link", cause, next, &cable.ends);
     }
     for end in &cable.ends {
         if cluster.macs[end.rank].model == "Mac Studio" && end.interface == "en2" {
@@ -71,11 +66,8 @@ pub(super) fn quality(cluster: &Cluster, cable: &Cable) -> Vec<Finding> {
                  cannot do RDMA",
                 cluster.label(end)
             );
-            findings.push(blame(
-                cluster,
-                Finding::warning("studio-port", cause, "use another port if one is free"),
-                [end],
-            ));
+            let next = "use another port if one is free";
+            warn("studio-port", cause, next, std::slice::from_ref(end));
         }
     }
     findings
@@ -114,7 +106,7 @@ pub fn bridge_loop(cluster: &Cluster) -> Option<Finding> {
         Finding::error("bridge-loop", "", cluster.discover_command("--auto-setup")),
         ends,
     );
-    finding.cause = format!(
+    finding.diagnostic.cause = format!(
         "{} and the Thunderbolt Bridge on {} form a loop, which can flood the network \
          and cut a Mac off",
         count(bridged.len(), "cable"),

@@ -90,7 +90,7 @@ pub(super) fn rdma_obstacle(mac: &Mac) -> Option<Finding> {
         return None;
     };
     if finding.is_error() && mac.has_only_slow_ports() {
-        finding.next += "\nbut no port runs above 40 Gb/s: if this Mac has Thunderbolt 4, it \
+        finding.diagnostic.next += "\nbut no port runs above 40 Gb/s: if this Mac has Thunderbolt 4, it \
                          cannot do RDMA, so run with --link tcp";
     }
     Some(finding.on(name))

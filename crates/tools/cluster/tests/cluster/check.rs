@@ -172,7 +172,10 @@ fn the_habit_behind_a_syntax_error_is_named() {
         ),
     ] {
         let findings = check(text.as_bytes(), Target::Boltmesh).findings;
-        assert!(findings[0].cause.contains(cause), "{cause}: {findings:?}");
+        assert!(
+            findings[0].diagnostic.cause.contains(cause),
+            "{cause}: {findings:?}"
+        );
         assert_eq!(findings[0].place.as_ref().unwrap().line, line, "{cause}");
     }
     assert_eq!(
@@ -228,6 +231,9 @@ fn a_fault_of_a_rank_names_its_host_too() {
         ("192.0.2.1", "127.0.0.1", "reach rank 0 (a.local)"),
     ] {
         let findings = check(edited(from, to).as_bytes(), Target::Boltmesh).findings;
-        assert!(findings[0].cause.contains(expected), "{findings:?}");
+        assert!(
+            findings[0].diagnostic.cause.contains(expected),
+            "{findings:?}"
+        );
     }
 }

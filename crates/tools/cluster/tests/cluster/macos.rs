@@ -191,7 +191,7 @@ fn no_words_in_a_path_change_what_the_firewall_is_taken_to_say() {
     for _ in 0..500 {
         let words = (0..random.usize(..6)).map(|_| random.choice(pieces).unwrap());
         let path = format!("/{}", words.collect::<String>());
-        for (verdict, expected) in [
+        for (answer, expected) in [
             ("is permitted.", None),
             ("is blocked.", Some(Firewall::Blocks(path.clone()))),
             (
@@ -208,7 +208,7 @@ fn no_words_in_a_path_change_what_the_firewall_is_taken_to_say() {
                 ("python -c", &path),
                 (
                     "socketfilterfw --getappblocked",
-                    &format!("The application {path} {verdict}"),
+                    &format!("The application {path} {answer}"),
                 ),
             ]);
             assert_eq!(mac.firewall, expected, "{path}");

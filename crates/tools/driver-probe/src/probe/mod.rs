@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{io, mem};
 
+use boltmesh_base::Diagnostic;
 use boltmesh_transport::cable::Memory;
 use boltmesh_transport::verbs::sys::{
     CompletionQueue, Context, DEFAULT_LIBRARY, Domain, Library, QueuePair, Region, abi,
@@ -152,10 +153,9 @@ impl Probe {
                          device with `boltmesh limits -n 2 --link virtual`"
                 }
             };
-            format!(
-                "cannot load the verbs library: {error}{}\n  next: {next}",
-                detail.unwrap_or_default()
-            )
+            let detail = detail.unwrap_or_default();
+            let cause = format!("cannot load the verbs library: {error}{detail}");
+            Diagnostic::new(cause, next).to_string()
         })?;
         Ok(self.library.insert(library).clone())
     }

@@ -76,7 +76,7 @@ pub fn queue_pair_cause(device: &Device, all: &[Device], scope: Scope) -> Cause 
     }
 }
 
-/// The verdict, given the `first` count on the device that was studied.
+/// The diagnosis, given the `first` count on the device that was studied.
 pub fn regions(device: &Device, first: &Count, all: &[Device], evidence: Evidence) -> Regions {
     let granted: Vec<_> = alike(device, all)
         .filter_map(|other| Some(other.regions.as_ref()?.granted))
