@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use boltmesh_engine::link::{Arrival, MAX_MESSAGE_BYTES};
-use boltmesh_engine::{Control, Engine, GroupId, Kind, Request, Settings};
+use boltmesh_engine::{Control, Engine, GroupId, GroupRank, Kind, Request, Settings, WorldRank};
 use boltmesh_reduce::{DType, Op};
 use boltmesh_schedule::Graph;
 
@@ -55,7 +55,7 @@ pub enum Input<'a> {
 pub fn harass<'a>(messages: impl Iterator<Item = (usize, Input<'a>)>) {
     let (mut sum, mut received) = (vec![0u8; 16], vec![0u8; 16]);
     let mut engine = Engine::new(Settings {
-        rank: 0,
+        rank: WorldRank(0),
         hosts: Vec::new(),
         cabling: Graph::mesh(3, 0),
         checksum: false,
@@ -72,7 +72,7 @@ pub fn harass<'a>(messages: impl Iterator<Item = (usize, Input<'a>)>) {
             kind,
             op,
             dtype: DType::F32,
-            peer,
+            peer: GroupRank(peer),
             count: 4,
             input: output,
             output,
@@ -85,18 +85,18 @@ pub fn harass<'a>(messages: impl Iterator<Item = (usize, Input<'a>)>) {
     let mut tick = |engine: &mut Engine| {
         now += Duration::from_millis(200);
         engine.tick(now);
-        while let Some((to, _)) = engine.next_segment() {
+        while let Some((WorldRank(to), _)) = engine.next_segment() {
             assert!(to == 1 || to == 2);
         }
     };
     for (from, input) in messages {
         match input {
-            Input::Message(control) => engine.on_control(from, control),
-            Input::Segment(bytes) => engine.on_segment(from, bytes),
+            Input::Message(control) => engine.on_control(WorldRank(from), control),
+            Input::Segment(bytes) => engine.on_segment(WorldRank(from), bytes),
         }
         tick(&mut engine);
     }
-    black_box((engine.view(), engine.failure().map(ToString::to_string)));
+    black_box((engine.view::<Vec<_>>(), engine.failure().map(|it| it.diagnostic.to_string())));
     engine.close();
     (0..26).for_each(|_| tick(&mut engine));
     assert!(engine.is_closed());

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use boltmesh_base::Matrix;
+use boltmesh_base::{Diagnostic, Matrix};
 use boltmesh_trace::format::{DEFAULT_SLOTS, SLOTS};
 
 use crate::{Error, Result};
@@ -93,11 +93,7 @@ impl Config {
             let cause = format!("{} is {rank:?}, which is not a rank", RANK[0]);
             Error::setup(None, cause, "number the ranks from 0")
         })?;
-        Self::from_env_for(rank).map_err(|mut error| {
-            error.0.cause = format!("rank {rank} cannot start: {}", error.0.cause);
-            error.0.guilty = Some(rank);
-            error
-        })
+        Self::from_env_for(rank).map_err(|error| cannot_start(rank, error.0.diagnostic))
     }
 
     /// Whether any of the variables that describe a job is set.
@@ -122,7 +118,8 @@ impl Config {
             known.borrow_mut().push(asked);
             (asked == name).then(|| value.into())
         });
-        outcome.map_err(|error| Error::usage(error.0.cause, &error.0.next))?;
+        outcome
+            .map_err(|error| Error::usage(error.0.diagnostic.cause, &error.0.diagnostic.next))?;
         let known = known.into_inner();
         if !known.contains(&name) {
             let next = format!("name one of {}", known.join(", "));
@@ -152,14 +149,9 @@ impl Config {
 
     /// Checks the settings, and returns the matrix.
     pub(crate) fn validate(&self) -> Result<Matrix> {
-        let refuse = |what: String, next: &str| {
-            let cause = format!("rank {} cannot start: {what}", self.rank);
-            Err(Error::setup(Some(self.rank), cause, next))
-        };
-        let matrix = match Matrix::new(self.devices.clone()) {
-            Ok(matrix) => matrix,
-            Err(error) => return refuse(error.cause, &error.next),
-        };
+        let refusal = |diagnostic| cannot_start(self.rank, diagnostic);
+        let refuse = |what: String, next: &str| Err(refusal(Diagnostic::new(what, next)));
+        let matrix = Matrix::new(self.devices.clone()).map_err(refusal)?;
         if self.rank >= matrix.ranks() {
             let (ranks, last) = (matrix.ranks(), matrix.ranks() - 1);
             let what = format!("it is out of range, as the device matrix has {ranks} ranks");
@@ -179,13 +171,16 @@ impl Config {
         if !SLOTS.contains(&self.trace_calls) {
             let what = format!("its trace is to hold {} calls", self.trace_calls);
             let (least, most) = SLOTS.into_inner();
-            return refuse(
-                what,
-                &format!("set BOLTMESH_TRACE_CALLS to between {least} and {most}"),
-            );
+            let next = format!("set BOLTMESH_TRACE_CALLS to between {least} and {most}");
+            return refuse(what, &next);
         }
         Ok(matrix)
     }
+}
+
+fn cannot_start(rank: usize, Diagnostic { cause, next }: Diagnostic) -> Error {
+    let cause = format!("rank {rank} cannot start: {cause}");
+    Error::setup(Some(rank), cause, &next)
 }
 
 /// As much of the rank, the coordinator and the secret as can be read from a faulty environment.

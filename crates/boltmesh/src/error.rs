@@ -3,9 +3,8 @@
 use std::fmt;
 
 use boltmesh_bootstrap::BootstrapError;
-use boltmesh_engine::Failure;
 pub use boltmesh_engine::FailureKind as ErrorKind;
-use boltmesh_transport::Diagnostic;
+use boltmesh_engine::{Failure, WorldRank};
 
 /// The result of a call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -22,7 +21,7 @@ impl Error {
 
     /// The rank of the job that is at fault, if one is.
     pub fn rank(&self) -> Option<usize> {
-        self.0.guilty
+        self.0.rank.map(|rank| rank.0)
     }
 
     #[cold]
@@ -30,8 +29,9 @@ impl Error {
         Self::from_failure(Failure::new(ErrorKind::Usage, None, cause, next))
     }
 
-    pub(crate) fn setup(guilty: Option<usize>, cause: String, next: &str) -> Self {
-        Self::from_failure(Failure::new(ErrorKind::Setup, guilty, cause, next))
+    pub(crate) fn setup(rank: Option<usize>, cause: String, next: &str) -> Self {
+        let rank = rank.map(WorldRank);
+        Self::from_failure(Failure::new(ErrorKind::Setup, rank, cause, next))
     }
 
     pub(crate) fn from_failure(failure: Failure) -> Self {
@@ -39,17 +39,13 @@ impl Error {
     }
 
     pub(crate) fn from_bootstrap(error: BootstrapError) -> Self {
-        Self::setup(error.guilty, error.cause, &error.next)
-    }
-
-    pub(crate) fn from_link(rank: usize, error: Diagnostic) -> Self {
-        Self::setup(Some(rank), error.cause, &error.next)
+        Self::setup(error.rank, error.diagnostic.cause, &error.diagnostic.next)
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.0.diagnostic.fmt(f)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use boltmesh_engine::{CallId, Failure, GroupId, Kind, Request};
+use boltmesh_engine::{CallId, Failure, GroupId, GroupRank, Kind, Request};
 
 use crate::element::Normalise;
 use crate::job::{Job, Owner};
@@ -206,7 +206,8 @@ impl Group {
         for (from, to) in pairs {
             let (sent, awaited) = (all[2 * size * from + to], all[2 * size * to + size + from]);
             if sent != awaited {
-                let (from, to) = self.job().world_ranks(self.0.id, from, to);
+                let [from, to] =
+                    [from, to].map(|at| self.job().lock().world_rank(self.0.id, GroupRank(at)));
                 return Err(self.job().fail(Failure::new(
                     ErrorKind::OutOfStep,
                     Some(from),
@@ -220,7 +221,7 @@ impl Group {
             kind: Kind::AllToAllV,
             op: None,
             dtype,
-            peer: 0,
+            peer: GroupRank(0),
             count: part_bytes.iter().sum::<u64>() / element_bytes as u64,
             input: copy.as_ref().map_or(input, Vec::as_ptr),
             output,
@@ -254,19 +255,14 @@ impl Group {
         let Some(color) = color else {
             return Ok(None);
         };
-        let mut members: Vec<_> = (0..self.size())
-            .filter(|at| all[2 * at] == own[0])
-            .collect();
-        members.sort_by_key(|at| all[2 * at + 1] as i32);
-        let rank = members.iter().position(|&member| member == self.rank());
+        let alike = (0..self.size()).filter(|at| all[2 * at] == own[0]);
+        let mut members: Vec<_> = alike.map(GroupRank).collect();
+        members.sort_by_key(|at| all[2 * at.0 + 1] as i32);
+        let rank = members.iter().position(|member| member.0 == self.rank());
         let rank = rank.expect("a rank has its own colour");
         let id = self.job().lock().split(self.0.id, call, color, &members);
-        Ok(Some(Self::new(
-            self.0.owner.clone(),
-            id,
-            rank,
-            members.len(),
-        )))
+        let owner = self.0.owner.clone();
+        Ok(Some(Self::new(owner, id, rank, members.len())))
     }
 
     /// Makes any call on untyped memory of any alignment. The buffers may overlap.
@@ -341,7 +337,7 @@ impl Group {
             kind,
             op: None,
             dtype: DType::U64,
-            peer: 0,
+            peer: GroupRank(0),
             count: own.len() as u64,
             input: own.as_ptr().cast(),
             output: all.as_mut_ptr().cast(),

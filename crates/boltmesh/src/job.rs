@@ -257,15 +257,6 @@ impl Job {
         }
     }
 
-    /// Two ranks of a group, as ranks of the job.
-    pub fn world_ranks(&self, group: GroupId, one: usize, other: usize) -> (usize, usize) {
-        let engine = self.lock();
-        (
-            engine.world_rank(group, one),
-            engine.world_rank(group, other),
-        )
-    }
-
     pub fn free(&self, group: GroupId) {
         // The world stays: closing compares its calls with the other ranks'.
         if group != GroupId::WORLD && !process::is_forked_child() {

@@ -1,4 +1,4 @@
-//! From settings to a working group: meet the other ranks, and set up the links to them.
+//! From settings to a working group: find the other ranks, and set up the links to them.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use boltmesh_base::Matrix;
 use boltmesh_bootstrap::BootstrapConfig;
-use boltmesh_engine::{Engine, GroupId, Path, Settings};
+use boltmesh_engine::{Engine, Failure, GroupId, Path, Settings, WorldRank};
 use boltmesh_schedule::{Costs, Graph};
 use boltmesh_trace::format::Header;
 use boltmesh_transport::verbs::{self, CableSpec};
@@ -18,19 +18,19 @@ use crate::job::{Job, Owner};
 use crate::trace::Recorder;
 use crate::wait::Manner;
 use crate::workers::WorkerPool;
-use crate::{Config, DeviceStats, Error, Group, Result, control, report};
+use crate::{Config, DeviceStats, Error, ErrorKind, Group, Result, control, report};
 
 /// The most workers that a rank takes unasked; with the caller, enough for six cables.
 const MAX_DEFAULT_WORKERS: usize = 3;
 
 /// Joins a job, and returns the group of all its ranks once every one has joined.
 pub fn join(config: &Config) -> Result<Group> {
-    let world = meet_and_connect(config).inspect_err(events::failed)?;
+    let world = bootstrap_and_connect(config).inspect_err(events::failed)?;
     Event::Joined.emit();
     Ok(world)
 }
 
-fn meet_and_connect(config: &Config) -> Result<Group> {
+fn bootstrap_and_connect(config: &Config) -> Result<Group> {
     let (rank, secret) = (config.rank, config.secret.as_deref());
     let matrix = (config.validate())
         .inspect_err(|error| refuse(Some(rank), &config.coordinator, secret, error))?;
@@ -49,7 +49,7 @@ fn meet_and_connect(config: &Config) -> Result<Group> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let manner = Manner::of(neighbours, cores);
     let mut engine = Engine::new(Settings {
-        rank,
+        rank: WorldRank(rank),
         hosts: if neighbours < size {
             hosts.clone()
         } else {
@@ -88,7 +88,11 @@ fn meet_and_connect(config: &Config) -> Result<Group> {
     let connected = connect(&mut notes, config, &matrix, data);
     match connected.and_then(|sources| record(&mut notes, config, host, sources)) {
         Ok(()) => Ok(Group::new(owner, GroupId::WORLD, rank, size)),
-        Err(error) => Err(owner.0.fail(*Error::from_link(rank, error).0)),
+        Err(diagnostic) => Err(owner.0.fail(Failure {
+            kind: ErrorKind::Setup,
+            rank: Some(WorldRank(rank)),
+            diagnostic,
+        })),
     }
 }
 
@@ -109,7 +113,8 @@ fn cannot_start(rank: usize, error: &std::io::Error) -> Error {
 
 /// Tells the other ranks, if they can be reached soon, that this one will not come.
 pub(crate) fn refuse(rank: Option<usize>, coordinator: &str, secret: Option<&[u8]>, error: &Error) {
-    boltmesh_bootstrap::refuse(rank, coordinator, secret, &error.0.cause, &error.0.next);
+    let Diagnostic { cause, next } = &error.0.diagnostic;
+    boltmesh_bootstrap::refuse(rank, coordinator, secret, cause, next);
 }
 
 /// What must be the same on every rank.
@@ -183,7 +188,7 @@ fn connect(
     let mut engine = job.lock();
     let mut devices = Vec::new();
     for (CableSpec { peer, device }, cable) in cables.into_iter().zip(connected) {
-        engine.attach(peer, Path::Cable(device.clone()), cable.link);
+        engine.attach(WorldRank(peer), Path::Cable(device.clone()), cable.link);
         if cable.bulk_segment_bytes.is_none() {
             engine.warn(format!(
                 "rank {rank} sends single frames on {device}, as no larger request passed the self-test; large collectives will be slower"
@@ -196,7 +201,7 @@ fn connect(
         });
     }
     for (peer, path, link) in fallbacks {
-        engine.attach(peer, path, link);
+        engine.attach(WorldRank(peer), path, link);
     }
     drop(engine);
     job.devices.get_or_init(|| devices);
@@ -267,14 +272,14 @@ const FOR_BARRIERS: u8 = 1;
 impl Notes<'_> {
     fn put(&mut self, peer: usize, queue: u8, mut note: Vec<u8>) {
         note.push(queue);
-        self.job.lock().send_note(peer, note);
+        self.job.lock().send_note(WorldRank(peer), note);
         self.job.wake();
     }
 
     fn take(&mut self, peer: usize, queue: u8) -> std::result::Result<Vec<u8>, Diagnostic> {
         let mut engine = self.job.lock();
         loop {
-            while let Some(mut note) = engine.take_note(peer) {
+            while let Some(mut note) = engine.take_note(WorldRank(peer)) {
                 let queue = note.pop() == Some(FOR_BARRIERS);
                 self.unread[peer][usize::from(queue)].push_back(note);
             }
@@ -282,8 +287,7 @@ impl Notes<'_> {
                 return Ok(note);
             }
             if let Some(ending) = engine.ending() {
-                let (cause, next) = (ending.cause.clone(), ending.next.clone());
-                return Err(Diagnostic { cause, next });
+                return Err(ending.diagnostic.clone());
             }
             self.job.news.wait(&mut engine);
         }

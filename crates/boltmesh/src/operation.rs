@@ -1,6 +1,6 @@
 //! The operations by name, and what each asks of its buffers.
 
-use boltmesh_engine::{Kind, Request};
+use boltmesh_engine::{GroupRank, Kind, Request};
 
 use crate::{DType, Error, Op, Result};
 
@@ -131,7 +131,7 @@ impl Operation {
             kind,
             op,
             dtype,
-            peer,
+            peer: GroupRank(peer),
             count: count as u64,
             input,
             output,

@@ -142,7 +142,7 @@ impl RankStatus {
 
 /// Rank 0's answer to [`status`].
 pub(crate) fn answer(engine: &Engine, hosts: &[String]) -> String {
-    let ranks = engine.view().into_iter().zip(hosts).enumerate();
+    let ranks = engine.view::<Vec<_>>().into_iter().zip(hosts).enumerate();
     let ranks = ranks.map(|(rank, (view, host))| {
         let named = RankState::NAMES.iter().find(|(it, _)| *it == view.state);
         let (_, state) = *named.expect("every state has a name");

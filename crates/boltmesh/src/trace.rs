@@ -61,8 +61,8 @@ impl Recorder {
         let _ = fs::remove_file(&path);
         let mut file = File::create_new(&path)?;
         // Written out now, so that a full disk is an error here and not SIGBUS later.
-        let wake = io::repeat(0).take((header.slots * CALL_BYTES) as u64);
-        let written = io::copy(&mut header.encode().chain(wake), &mut file);
+        let zeros = io::repeat(0).take((header.slots * CALL_BYTES) as u64);
+        let written = io::copy(&mut header.encode().chain(zeros), &mut file);
         let file = written.and_then(|_| MmapRaw::map_raw(&file));
         let recorder = Self {
             file: file.inspect_err(|_| drop(fs::remove_file(&path)))?,
@@ -105,7 +105,7 @@ impl Recorder {
                 bytes: request.count * request.dtype.size_bytes() as u64,
             },
             peer: match request.kind {
-                Kind::Send | Kind::Recv => engine.world_rank(group, request.peer) as u8,
+                Kind::Send | Kind::Recv => engine.world_rank(group, request.peer).0 as u8,
                 _ => 0,
             },
         };
@@ -119,14 +119,8 @@ impl Recorder {
         }
         prefetch_for_write(slot.as_ptr().wrapping_byte_add(PREFETCH_BYTES));
         self.words()[COUNT_AT / 8].store(entry.count.to_le(), Release);
-        self.next.store(
-            if entry.slot + 1 == self.slots {
-                0
-            } else {
-                entry.slot + 1
-            },
-            Relaxed,
-        );
+        let next = Some(entry.slot + 1).filter(|&next| next != self.slots);
+        self.next.store(next.unwrap_or(0), Relaxed);
         entry
     }
 
@@ -220,26 +214,9 @@ mod tests {
     /// The file's codes are for ever, and the recorder takes them from these two enums.
     #[test]
     fn codes_are_the_formats() {
-        use Kind::*;
         let names: Vec<_> = DType::ALL.iter().map(ToString::to_string).collect();
         assert_eq!(names, format::DTYPES);
-        let kinds = [
-            AllReduce,
-            AllGather,
-            ReduceScatter,
-            Broadcast,
-            Reduce,
-            Gather,
-            Scatter,
-            AllToAll,
-            Barrier,
-            Send,
-            Recv,
-            Split,
-            AllToAllSizes,
-            AllToAllV,
-        ];
-        for kind in kinds {
+        for (kind, _) in Kind::NAMES {
             let name = format::OPERATIONS[kind as usize - 1].replace('_', "");
             assert_eq!(name, format!("{kind:?}").to_lowercase());
         }

@@ -81,25 +81,24 @@ impl Board {
 }
 
 pub(crate) struct WorkerPool {
-    router: Arc<Board>,
+    board: Arc<Board>,
     threads: Vec<JoinHandle<()>>,
     manner: Manner,
 }
 
 impl WorkerPool {
     pub fn new(workers: usize, manner: Manner) -> std::io::Result<Self> {
-        let mut worker_pool = Self {
-            router: Arc::default(),
+        let mut pool = Self {
+            board: Arc::default(),
             threads: Vec::new(),
             manner,
         };
         for _ in 0..workers {
-            let router = worker_pool.router.clone();
-            worker_pool
-                .threads
-                .push(threads::spawn("worker", move || router.serve())?);
+            let board = pool.board.clone();
+            pool.threads
+                .push(threads::spawn("worker", move || board.serve())?);
         }
-        Ok(worker_pool)
+        Ok(pool)
     }
 }
 
@@ -116,15 +115,15 @@ impl Workers for WorkerPool {
             share_bytes,
         };
         // SAFETY: the last run saw every share finished, so nobody is reading.
-        unsafe { *self.router.task.get() = Some(task) };
-        self.router.unfinished.store(shares, Relaxed);
-        self.router.unclaimed.store(shares, Release);
+        unsafe { *self.board.task.get() = Some(task) };
+        self.board.unfinished.store(shares, Relaxed);
+        self.board.unclaimed.store(shares, Release);
         for worker in &self.threads {
             worker.thread().unpark();
         }
-        while self.router.work() {}
+        while self.board.work() {}
         let mut spins = 0_u32;
-        while self.router.unfinished.load(Acquire) != 0 {
+        while self.board.unfinished.load(Acquire) != 0 {
             spins = spins.saturating_add(1);
             if spins < 4096 || self.manner == Manner::Spinning {
                 std::hint::spin_loop();
@@ -137,7 +136,7 @@ impl Workers for WorkerPool {
 
 impl Drop for WorkerPool {
     fn drop(&mut self) {
-        self.router.stop.store(true, Relaxed);
+        self.board.stop.store(true, Relaxed);
         for worker in self.threads.drain(..) {
             worker.thread().unpark();
             // A worker that panicked has already said so.

@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use boltmesh::{ErrorKind, Group};
+use boltmesh_base::Diagnostic;
 
 /// BOLTMESH_OK or an error. After any error of a call on a group but BOLTMESH_ERROR_USAGE, every
 /// later call of that job fails too. Later releases may add codes.
@@ -47,8 +48,8 @@ pub(crate) struct Failure {
 
 impl Failure {
     #[cold]
-    fn new(status: boltmesh_status, rank: Option<usize>, message: &str) -> Box<Self> {
-        let message = CString::new(message.replace('\0', "\\0")).unwrap_or_default();
+    fn new(status: boltmesh_status, rank: Option<usize>, message: impl ToString) -> Box<Self> {
+        let message = CString::new(message.to_string().replace('\0', "\\0")).unwrap_or_default();
         Box::new(Self {
             status,
             rank,
@@ -74,14 +75,14 @@ impl From<boltmesh::Error> for Box<Failure> {
             ErrorKind::Closed => BOLTMESH_ERROR_CLOSED,
             _ => BOLTMESH_ERROR_INTERNAL,
         };
-        Failure::new(status, error.rank(), &error.to_string())
+        Failure::new(status, error.rank(), error)
     }
 }
 
 #[cold]
 pub(crate) fn usage(cause: std::fmt::Arguments<'_>, next: &str) -> Box<Failure> {
-    let message = format!("{cause}\n  next: {next}");
-    Failure::new(BOLTMESH_ERROR_USAGE, None, &message)
+    let message = Diagnostic::new(cause.to_string(), next);
+    Failure::new(BOLTMESH_ERROR_USAGE, None, message)
 }
 
 thread_local! {
@@ -101,8 +102,8 @@ pub(crate) fn guard(group: Option<&Group>, body: impl FnOnce() -> Result<()>) ->
             }));
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("");
-            let message = format!("boltmesh panicked: {text}\n  next: report this bug");
-            record(Failure::new(BOLTMESH_ERROR_INTERNAL, None, &message))
+            let message = Diagnostic::new(format!("boltmesh panicked: {text}"), "report this bug");
+            record(Failure::new(BOLTMESH_ERROR_INTERNAL, None, message))
         }
     }
 }

@@ -93,8 +93,8 @@ pub(crate) fn call_failed(function: &str, failure: Failure) {
     drain::count_failed_call();
     let error = match failure {
         Failure::Job(error) => error,
-        Failure::Local { cause, next } => {
-            abort(function, &format!("{cause}\n  next: {next}"));
+        Failure::Local(diagnostic) => {
+            abort(function, &diagnostic.to_string());
             return drain::hold();
         }
     };

@@ -1,10 +1,12 @@
 //! Why a call cannot succeed.
 
+use boltmesh_base::Diagnostic;
+
 pub(crate) type Result<T> = std::result::Result<T, Box<Failure>>;
 
 pub(crate) enum Failure {
     /// Found by this library, on this rank alone.
-    Local { cause: String, next: &'static str },
+    Local(Diagnostic),
     /// Reported by boltmesh.
     Job(boltmesh::Error),
 }
@@ -17,9 +19,8 @@ impl From<boltmesh::Error> for Box<Failure> {
 }
 
 #[cold]
-pub(crate) fn local(cause: std::fmt::Arguments<'_>, next: &'static str) -> Box<Failure> {
-    let cause = cause.to_string();
-    Box::new(Failure::Local { cause, next })
+pub(crate) fn local(cause: std::fmt::Arguments<'_>, next: &str) -> Box<Failure> {
+    Box::new(Failure::Local(Diagnostic::new(cause.to_string(), next)))
 }
 
 /// Returns a [`Failure::Local`]: a formatted cause, then `;` and the next step.

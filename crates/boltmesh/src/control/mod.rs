@@ -2,7 +2,7 @@
 //! the program computes, so that no other rank ever waits on this one's program for protocol work.
 
 mod connection;
-mod router;
+mod mesh;
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -13,12 +13,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use boltmesh_bootstrap::ListenerGuard;
-use boltmesh_engine::Engine;
 use boltmesh_engine::limits::TICK;
+use boltmesh_engine::{Engine, WorldRank};
 
 use crate::job::{Job, Stage};
 use crate::{Config, events, memory, process, threads};
-use router::{Event, Router};
+use mesh::{ControlMesh, Event};
 
 /// While callers step the engine themselves, it is disturbed only this often.
 const BUSY_TICK: Duration = Duration::from_millis(50);
@@ -27,7 +27,7 @@ const CLOSING_TICK: Duration = Duration::from_millis(1);
 
 struct Thread {
     job: Arc<Job>,
-    router: Router,
+    mesh: ControlMesh,
     wakeups: UnixStream,
     born: Instant,
     ticked: Instant,
@@ -44,7 +44,7 @@ pub(crate) fn spawn(
     let (rank, timeout, print_stats) = (config.rank, config.timeout, config.print_stats);
     let mut thread = Thread {
         job: job.clone(),
-        router: Router::new(rank, peers)?,
+        mesh: ControlMesh::new(rank, peers)?,
         wakeups,
         born: Instant::now(),
         ticked: Instant::now(),
@@ -64,7 +64,7 @@ pub(crate) fn spawn(
         if job.lock().failure().is_none() {
             thread.relay(timeout);
         }
-        thread.router.hang_up();
+        thread.mesh.hang_up();
         job.woken.store(true, Relaxed);
         process::discharge(&job);
         job.set_stage(Stage::Done);
@@ -84,7 +84,7 @@ impl Thread {
         let job = self.job.clone();
         let (mut pause, mut weigh_at) = (Duration::ZERO, Instant::now());
         loop {
-            let events = self.router.exchange(Some(&self.wakeups), pause);
+            let events = self.mesh.exchange(Some(&self.wakeups), pause);
             let woken = self.take_wakeup();
             let stop = job.close_wanted.load(Relaxed) || process::stop_signal().is_some();
             let since = self.ticked.elapsed();
@@ -113,10 +113,10 @@ impl Thread {
                 engine.tick(self.ticked - self.born);
             }
             while let Some((to, segment)) = engine.next_segment() {
-                self.router.send(to, &segment);
+                self.mesh.send(to.0, &segment);
             }
             // `Job::finish` takes an empty outbox to mean that the kernel has it all.
-            self.router.flush();
+            self.mesh.flush();
             let warnings: Vec<_> = std::iter::from_fn(|| engine.next_warning()).collect();
             let outage = engine.take_outage_warning();
             job.run_hook(&engine);
@@ -137,7 +137,7 @@ impl Thread {
             if let Some(warning) = outage {
                 // All ranks know of it. A launcher that listens says it once, from whichever it hears.
                 let line = format!("warning: {warning}");
-                if !(events::Event::NetworkLost { warning }).emit() && self.router.rank == 0 {
+                if !(events::Event::NetworkLost { warning }).emit() && self.mesh.rank == 0 {
                     say(&line);
                 }
             }
@@ -155,9 +155,9 @@ impl Thread {
 
     /// Rank 0 stays for as long as ranks that cannot reach each other talk through it.
     fn relay(&mut self, timeout: Duration) {
-        while self.router.is_relaying(timeout) && process::stop_signal().is_none() {
+        while self.mesh.is_relaying(timeout) && process::stop_signal().is_none() {
             self.job.set_stage(Stage::Relaying);
-            self.router.exchange(None, TICK);
+            self.mesh.exchange(None, TICK);
         }
     }
 }
@@ -165,9 +165,9 @@ impl Thread {
 fn feed(engine: &mut Engine, events: Vec<Event>) {
     for event in events {
         match event {
-            Event::Message(from, bytes) => engine.on_segment(from, &bytes),
-            Event::Unreachable(rank) => engine.on_network_error(rank),
-            Event::Gone(rank) => engine.on_disconnect(rank),
+            Event::Message(from, bytes) => engine.on_segment(WorldRank(from), &bytes),
+            Event::Unreachable(rank) => engine.on_network_error(WorldRank(rank)),
+            Event::Gone(rank) => engine.on_disconnect(WorldRank(rank)),
         }
     }
 }

@@ -227,13 +227,14 @@ mod tests {
     fn no_route_to_host_points_to_local_network_privacy() {
         let error = io::Error::from(rustix::io::Errno::HOSTUNREACH);
         let error = at("127.0.0.1:9").explain(error.into());
-        assert!(error.next.contains("Local Network"), "{error}");
+        assert!(error.diagnostic.next.contains("Local Network"), "{error}");
     }
 
     #[test]
     fn another_machines_address_is_named_as_such() {
         let error = io::Error::from(rustix::io::Errno::ADDRNOTAVAIL);
         let error = at("127.0.0.1:9").explain_listening(&error, "studio");
-        assert!(error.cause.contains("not an address of its machine"));
+        let cause = error.diagnostic.cause;
+        assert!(cause.contains("not an address of its machine"));
     }
 }

@@ -1,15 +1,14 @@
-//! Rank 0's side of the meeting.
+//! Rank 0's side of the bootstrap.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use boltmesh_schedule::MAX_RANKS;
-
-use crate::acceptor::Acceptor;
+use boltmesh_base::MAX_RANKS;
 use boltmesh_base::text::list;
 
+use crate::acceptor::Acceptor;
 use crate::agreement::{dispute, name};
 use crate::coordinator::Coordinator;
 use crate::handshake::Answer;
@@ -114,7 +113,7 @@ pub fn turn_away(
 fn rank_of(request: &Request) -> Option<usize> {
     match request {
         Request::Join { claim, .. } => Some(claim.rank),
-        Request::Refuse(error) => error.guilty,
+        Request::Refuse(error) => error.rank,
         _ => None,
     }
 }
@@ -247,11 +246,8 @@ impl Host {
             };
             let who = name(&member.claim);
             let cause = format!("{who} left while the ranks were joining: {error}");
-            return Err(BootstrapError::new(
-                rank,
-                cause,
-                "look at its output for why",
-            ));
+            let next = "look at its output for why";
+            return Err(BootstrapError::new(rank, cause, next));
         }
         Ok(())
     }

@@ -25,12 +25,13 @@ use std::fmt;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use boltmesh_schedule::MAX_RANKS;
+use boltmesh_base::{Diagnostic, MAX_RANKS};
 use serde::{Deserialize, Serialize};
 
 use coordinator::Coordinator;
 pub use listener::{Listener, ListenerGuard};
 use message::{Claim, MAX_TERMS_BYTES, Reply, Request, plain};
+pub use wire::Wire;
 
 /// How long a fault is kept on offer for ranks that have not yet arrived.
 const GRACE: Duration = Duration::from_secs(2);
@@ -77,23 +78,20 @@ pub struct Pair {
     pub data: TcpStream,
 }
 
-/// Why the ranks did not meet.
+/// Why the ranks could not connect.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BootstrapError {
-    /// What happened and where, naming ranks as `rank N`.
-    pub cause: String,
-    /// What the user should do.
-    pub next: String,
+    /// What happened, and what to do.
+    pub diagnostic: Diagnostic,
     /// The rank at fault, if one is known. It may be a claim that is out of range.
-    pub guilty: Option<usize>,
+    pub rank: Option<usize>,
 }
 
 impl BootstrapError {
-    fn new(guilty: impl Into<Option<usize>>, cause: String, next: &str) -> Self {
+    fn new(rank: impl Into<Option<usize>>, cause: String, next: &str) -> Self {
         Self {
-            cause,
-            next: next.into(),
-            guilty: guilty.into(),
+            diagnostic: Diagnostic::new(cause, next),
+            rank: rank.into(),
         }
     }
 
@@ -105,13 +103,14 @@ impl BootstrapError {
             text.truncate(text.floor_char_boundary(4000));
             text
         };
-        Self::new(self.guilty, tidy(&self.cause), &tidy(&self.next))
+        let Diagnostic { cause, next } = &self.diagnostic;
+        Self::new(self.rank, tidy(cause), &tidy(next))
     }
 }
 
 impl fmt::Display for BootstrapError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}\n  next: {}", self.cause, self.next)
+        self.diagnostic.fmt(f)
     }
 }
 
@@ -125,8 +124,8 @@ pub fn bootstrap(config: &BootstrapConfig) -> Result<Bootstrapped, BootstrapErro
     let deadline = Instant::now() + config.timeout.min(year);
     let secret = config.secret.as_deref();
     if let Err(error) = check(config) {
-        let rank = Some(config.rank);
-        refuse(rank, &config.coordinator, secret, &error.cause, &error.next);
+        let Diagnostic { cause, next } = &error.diagnostic;
+        refuse(Some(config.rank), &config.coordinator, secret, cause, next);
         return Err(error);
     }
     let claim = Claim {
@@ -231,11 +230,8 @@ pub fn observe(coordinator: &str, secret: Option<&[u8]>) -> Result<String, Boots
             if error.kind() == std::io::ErrorKind::ConnectionRefused =>
         {
             let cause = format!("no job is running at {coordinator}");
-            Err(BootstrapError::new(
-                None,
-                cause,
-                "check the address and port",
-            ))
+            let next = "check the address and port";
+            Err(BootstrapError::new(None, cause, next))
         }
         Err(failure) => Err(coordinator.explain(failure)),
     }

@@ -22,7 +22,7 @@ pub struct Listener {
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Door").finish_non_exhaustive()
+        f.debug_struct("Listener").finish_non_exhaustive()
     }
 }
 
@@ -63,7 +63,7 @@ impl Listener {
                 acceptor.wait(vec![PollFd::new(&stopped, PollFlags::IN)], None);
             }
         };
-        let builder = thread::Builder::new().name("boltmesh-door".into());
+        let builder = thread::Builder::new().name("boltmesh-listen".into());
         ListenerGuard {
             thread: builder.spawn(serve).ok(),
             stop,
@@ -95,7 +95,7 @@ pub fn already_running(request: &Request, hosts: &[String]) -> BootstrapError {
 
 /// Keeps a [`Listener`] served. Dropping it waits for the thread to end, and frees the port.
 #[derive(Debug)]
-#[must_use = "dropping the guard closes the door"]
+#[must_use = "dropping the guard frees the port"]
 pub struct ListenerGuard {
     thread: Option<JoinHandle<()>>,
     stop: UnixStream,

@@ -1,4 +1,4 @@
-//! The side of the meeting of every rank but 0.
+//! The side of the bootstrap of every rank but 0.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -79,11 +79,9 @@ fn join(
         Ok((_, Reply::Fault(error))) => return Err(error.tidied()),
         Ok(_) => return Err(coordinator.explain(Failure::Stranger)),
         Err(failure @ (Failure::Secret | Failure::Version(_))) => {
-            let guilty = Some(rank);
-            return Err(BootstrapError {
-                guilty,
-                ..coordinator.explain(failure)
-            });
+            let mut error = coordinator.explain(failure);
+            error.rank = Some(rank);
+            return Err(error);
         }
         Err(failure) => return Err(coordinator.explain(failure)),
     };

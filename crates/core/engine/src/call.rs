@@ -6,6 +6,8 @@ use boltmesh_reduce::{DType, Op};
 use boltmesh_schedule::Collective;
 use serde::{Deserialize, Serialize};
 
+use crate::rank::GroupRank;
+
 /// The kinds of call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -30,22 +32,31 @@ pub enum Kind {
     AllToAllV,
 }
 
-const NAMES: [(Kind, &str); 14] = [
-    (Kind::AllReduce, "all_reduce"),
-    (Kind::AllGather, "all_gather"),
-    (Kind::ReduceScatter, "reduce_scatter"),
-    (Kind::Broadcast, "broadcast"),
-    (Kind::Reduce, "reduce"),
-    (Kind::Gather, "gather"),
-    (Kind::Scatter, "scatter"),
-    (Kind::AllToAll, "all_to_all"),
-    (Kind::Barrier, "barrier"),
-    (Kind::Send, "send"),
-    (Kind::Recv, "recv"),
-    (Kind::Split, "split"),
-    (Kind::AllToAllSizes, "all_to_all_v"),
-    (Kind::AllToAllV, "all_to_all_v"),
-];
+impl Kind {
+    /// Every kind, and what messages call it.
+    pub const NAMES: [(Self, &str); 14] = [
+        (Self::AllReduce, "all_reduce"),
+        (Self::AllGather, "all_gather"),
+        (Self::ReduceScatter, "reduce_scatter"),
+        (Self::Broadcast, "broadcast"),
+        (Self::Reduce, "reduce"),
+        (Self::Gather, "gather"),
+        (Self::Scatter, "scatter"),
+        (Self::AllToAll, "all_to_all"),
+        (Self::Barrier, "barrier"),
+        (Self::Send, "send"),
+        (Self::Recv, "recv"),
+        (Self::Split, "split"),
+        (Self::AllToAllSizes, "all_to_all_v"),
+        (Self::AllToAllV, "all_to_all_v"),
+    ];
+
+    /// Whether one rank's share differs from the others'.
+    pub fn has_root(self) -> bool {
+        use Kind::{Broadcast, Gather, Reduce, Scatter};
+        matches!(self, Broadcast | Reduce | Gather | Scatter)
+    }
+}
 
 /// A call as its caller gives it.
 #[derive(Clone, Copy, Debug)]
@@ -56,8 +67,8 @@ pub struct Request<'a> {
     pub op: Option<Op>,
     /// The type of the elements.
     pub dtype: DType,
-    /// The root, or the other end of a send or receive, as a rank of the group. Otherwise 0.
-    pub peer: usize,
+    /// The root, or the other end of a send or receive. Otherwise 0.
+    pub peer: GroupRank,
     /// The elements in one rank's part, as in [`boltmesh_schedule::Shape`].
     pub count: u64,
     /// What is read.
@@ -71,7 +82,7 @@ pub struct Request<'a> {
 impl Request<'_> {
     /// The collective whose schedule serves this call, if it has a fixed one.
     pub(crate) fn collective(&self) -> Option<Collective> {
-        let root = self.peer;
+        let GroupRank(root) = self.peer;
         Some(match self.kind {
             Kind::AllReduce => Collective::AllReduce,
             Kind::AllGather | Kind::Split | Kind::AllToAllSizes => Collective::AllGather,
@@ -90,7 +101,7 @@ impl Request<'_> {
     pub(crate) fn signature(&self) -> Signature {
         let op = self.op.map_or(0, |op| op as u8 + 1);
         Signature {
-            word: u32::from_le_bytes([self.kind as u8, op, self.dtype as u8, self.peer as u8]),
+            word: u32::from_le_bytes([self.kind as u8, op, self.dtype as u8, self.peer.0 as u8]),
             count: self.count,
         }
     }
@@ -103,6 +114,9 @@ pub struct Signature {
     pub(crate) word: u32,
     pub(crate) count: u64,
 }
+
+/// What every message of a call says: the low bits of its number, and its signature on the wire.
+pub(crate) type Label = (u32, Signature);
 
 impl Signature {
     #[inline]
@@ -157,7 +171,7 @@ pub struct Record {
 impl fmt::Display for Record {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [kind, op, _, peer] = self.signature.word.to_le_bytes();
-        let Some(&(kind, name)) = NAMES.iter().find(|(known, _)| *known as u8 == kind) else {
+        let Some(&(kind, name)) = Kind::NAMES.iter().find(|it| it.0 as u8 == kind) else {
             return write!(f, "call #{}", self.number);
         };
         write!(f, "{name} #{}", self.number)?;
@@ -167,9 +181,7 @@ impl fmt::Display for Record {
                 write!(f, " {op}")?;
             }
             match kind {
-                Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter => {
-                    write!(f, ", root {peer})")?;
-                }
+                _ if kind.has_root() => write!(f, ", root {peer})")?,
                 Kind::Send => write!(f, " to {peer})")?,
                 Kind::Recv => write!(f, " from {peer})")?,
                 _ => write!(f, ")")?,
@@ -191,7 +203,7 @@ mod tests {
             kind,
             op,
             dtype: DType::BF16,
-            peer,
+            peer: GroupRank(peer),
             count,
             input: std::ptr::null(),
             output: std::ptr::null_mut(),

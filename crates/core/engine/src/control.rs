@@ -6,6 +6,7 @@ use crate::call::Record;
 use crate::failure::Failure;
 use crate::history::CallRun;
 use crate::link::{AckRange, RawHeader, Remaining};
+use crate::rank::WorldRank;
 
 /// A message from one engine to another. Cables are numbered within the pair.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,9 +29,9 @@ pub enum Control {
     /// The sender has given this cable up for good.
     Retire { cable: usize },
     /// The sender has lost its last cable to this rank: forward nothing that way.
-    LinkDown { peer: usize },
+    LinkDown { peer: WorldRank },
     /// A rank has left that may have held the receiver's messages for rank `to`.
-    Stranded { to: usize },
+    Stranded { to: WorldRank },
     /// The sender has given up a TCP connection that may have held anybody's messages.
     ConnectionLost,
     /// Answer with how much of this forwarded stream has arrived.
@@ -104,6 +105,6 @@ pub(crate) struct GroupMark {
 pub struct Wait {
     /// The call.
     pub call: Record,
-    /// The rank of the job that it cannot go on without, if any.
-    pub on: Option<usize>,
+    /// The rank that it cannot go on without, if any.
+    pub on: Option<WorldRank>,
 }

@@ -3,14 +3,15 @@
 use std::rc::Rc;
 
 use boltmesh_reduce::Kernel;
-use boltmesh_schedule::{MAX_MESSAGE_BYTES, MAX_RANKS, Place, Program, Source, Step, members};
+use boltmesh_schedule::{MAX_MESSAGE_BYTES, MAX_RANKS, Place, Program, Source, Step};
 
-use crate::call::{Record, Request, Signature};
+use crate::call::{Label, Record, Request};
 use crate::channel::{Channel, Room};
 use crate::group::Group;
 use crate::limits::{BULK_BYTES, STEP_BUDGET_BYTES};
 use crate::link::{Payload, piece_at};
 use crate::outbox::Outbox;
+use crate::rank::{GroupRank, PerRank, WorldRank, ranks_in};
 use crate::router::Router;
 
 /// Threads that share out bulk copying and adding.
@@ -25,7 +26,7 @@ pub trait Workers: Send {
 
 /// What all calls of a rank share.
 pub(crate) struct Machine {
-    pub channels: Vec<Channel>,
+    pub channels: PerRank<Channel>,
     pub outbox: Outbox,
     pub router: Router,
     pub workers: Option<Box<dyn Workers>>,
@@ -40,7 +41,7 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    pub fn new(channels: Vec<Channel>, router: Router, checksum: bool) -> Self {
+    pub fn new(channels: PerRank<Channel>, router: Router, checksum: bool) -> Self {
         Self {
             channels,
             router,
@@ -58,13 +59,10 @@ impl Machine {
     /// Pushes out what earlier steps could not.
     #[inline]
     pub fn pump(&mut self) {
-        let mut left = self.backlog;
-        while left != 0 {
-            let peer = left.trailing_zeros() as usize;
-            left &= left - 1;
+        for peer in ranks_in(self.backlog) {
             self.channels[peer].pump(&mut self.payloads, &mut self.outbox);
             if !self.channels[peer].has_backlog() {
-                self.backlog &= !(1 << peer);
+                self.backlog &= !peer.bit();
             }
         }
         if self.router.is_awake() || !self.outbox.packets.is_empty() {
@@ -78,21 +76,26 @@ impl Machine {
     pub fn forward(&mut self, poll: bool) -> bool {
         let (channels, outbox) = (&mut self.channels, &mut self.outbox);
         let delivered = (self.router).run(poll, channels, &mut self.payloads, outbox);
-        members(self.router.take_used_hops()).for_each(|hop| self.note_backlog(hop));
+        ranks_in(self.router.take_used_hops()).for_each(|hop| self.note_backlog(hop));
         delivered
+    }
+
+    /// Finds new routes, after the router has been told of a change.
+    pub fn reroute(&mut self) {
+        self.router.reroute(&mut self.channels, &mut self.outbox);
     }
 
     /// Sends the datagrams that the cables have room for.
     pub fn send_datagrams(&mut self) {
-        for peer in 0..self.channels.len() {
+        for peer in self.channels.ranks() {
             self.channels[peer].send_datagrams(&mut self.payloads);
             self.note_backlog(peer);
         }
     }
 
     #[inline]
-    pub fn note_backlog(&mut self, peer: usize) {
-        self.backlog |= u64::from(self.channels[peer].has_backlog()) << peer;
+    pub fn note_backlog(&mut self, peer: WorldRank) {
+        self.backlog |= u64::from(self.channels[peer].has_backlog()) << peer.0;
     }
 
     #[inline]
@@ -123,14 +126,10 @@ impl Machine {
 pub(crate) enum Halt {
     /// It has had its share of this step.
     Yielded,
-    /// It needs this rank of the job to send or to make room.
-    Blocked(usize),
-    /// The next message from this rank of the job belongs to another call.
-    Mismatch {
-        peer: usize,
-        call: u32,
-        signature: Signature,
-    },
+    /// It needs this rank to send or to make room.
+    Blocked(WorldRank),
+    /// The next message from this rank belongs to another call.
+    Mismatch(WorldRank, Label),
 }
 
 /// Where in its first round a program is taken up.
@@ -153,8 +152,7 @@ struct Cursor {
     input: *const u8,
     output: *mut u8,
     kernel: Option<Kernel>,
-    /// What every message of the call says.
-    label: (u32, Signature),
+    label: Label,
     /// Which of a member's streams it uses.
     stream: usize,
     /// A bit for each rank of the job that it has sent to.
@@ -225,15 +223,9 @@ impl Run {
             at.round += 1;
         }
         // Bytes left in a link's own buffer would wait for this rank's next call.
-        let mut doubtful = machine.backlog & at.sent_to;
-        while doubtful != 0 {
-            let peer = doubtful.trailing_zeros() as usize;
-            if machine.channels[peer].holds_up_calls() {
-                return Err(Halt::Blocked(peer));
-            }
-            doubtful &= doubtful - 1;
-        }
-        Ok(())
+        let mut doubtful = ranks_in(machine.backlog & at.sent_to);
+        let slow = doubtful.find(|&peer| machine.channels[peer].holds_up_calls());
+        slow.map_or(Ok(()), |peer| Err(Halt::Blocked(peer)))
     }
 }
 
@@ -257,10 +249,10 @@ unsafe fn copy(out: *mut u8, inputs: &[*const u8], bytes: usize) {
 }
 
 impl Cursor {
-    /// A member's rank in the job, and our stream to it.
+    /// The rank that a program means by `member`, and our stream to it.
     #[inline]
-    fn line(&self, group: &Group, member: usize) -> (usize, usize) {
-        let member = &group.members[member];
+    fn line(&self, group: &Group, member: usize) -> (WorldRank, usize) {
+        let member = &group.members[GroupRank(member)];
         (member.rank, member.streams[self.stream])
     }
 
@@ -281,13 +273,8 @@ impl Cursor {
                     let (peer, stream) = self.line(group, member);
                     let message = machine.channels[peer].fetch(stream, &mut machine.outbox);
                     let message = message.ok_or(Halt::Blocked(peer))?;
-                    if (message.call, message.signature) != self.label || message.len != segment.len
-                    {
-                        return Err(Halt::Mismatch {
-                            peer,
-                            call: message.call,
-                            signature: message.signature,
-                        });
+                    if message.label != self.label || message.len != segment.len {
+                        return Err(Halt::Mismatch(peer, message.label));
                     }
                     run = run.min(message.pieces[0].len);
                     message.pieces[0].start
@@ -321,11 +308,11 @@ impl Cursor {
     /// Looks for credit. If none comes, the ranks may all be sending into full links, or another
     /// peer's acknowledgement may hold the shared send memory: so it serves every channel.
     #[cold]
-    fn seek_room(&mut self, peer: usize, machine: &mut Machine) {
+    fn seek_room(&mut self, peer: WorldRank, machine: &mut Machine) {
         self.refusals = self.refusals.wrapping_add(1);
         machine.channels[peer].poll_all(&mut machine.outbox);
         if self.refusals.is_multiple_of(16) {
-            for channel in &mut machine.channels {
+            for channel in machine.channels.iter_mut() {
                 channel.relieve(&mut machine.outbox);
             }
         }
@@ -445,7 +432,7 @@ impl Cursor {
                 // SAFETY: since the rooms were reserved, only this payload has been sent.
                 unsafe { channel.send(stream, room, self.label, payload, crc, outbox) };
                 machine.note_backlog(peer);
-                self.sent_to |= 1 << peer;
+                self.sent_to |= peer.bit();
                 start = result;
             }
         }

@@ -2,8 +2,11 @@
 
 use std::fmt;
 
+use boltmesh_base::Diagnostic;
 use boltmesh_base::text::list;
 use serde::{Deserialize, Serialize};
+
+use crate::rank::WorldRank;
 
 /// The kinds of failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,45 +42,33 @@ pub struct Failure {
     /// The kind.
     pub kind: FailureKind,
     /// The rank at fault.
-    pub guilty: Option<usize>,
-    /// One line that names the guilty rank and the call.
-    pub cause: String,
-    /// Further lines.
-    pub details: Vec<String>,
-    /// What the user should do.
-    pub next: String,
+    pub rank: Option<WorldRank>,
+    /// The first line of its cause names that rank and the call.
+    pub diagnostic: Diagnostic,
 }
 
 impl Failure {
     /// A failure without details.
-    pub fn new(
-        kind: FailureKind,
-        guilty: Option<usize>,
-        cause: impl Into<String>,
-        next: impl Into<String>,
-    ) -> Self {
+    pub fn new(kind: FailureKind, rank: Option<WorldRank>, cause: String, next: &str) -> Self {
         Self {
             kind,
-            guilty,
-            cause: cause.into(),
-            details: Vec::new(),
-            next: next.into(),
+            rank,
+            diagnostic: Diagnostic::new(cause, next),
         }
     }
-}
 
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.cause)?;
-        for line in &self.details {
-            write!(f, "\n  {line}")?;
-        }
-        write!(f, "\n  next: {}", self.next)
+    /// The cause without its details.
+    pub fn headline(&self) -> &str {
+        self.diagnostic.cause.lines().next().unwrap_or_default()
+    }
+
+    pub(crate) fn add_detail(&mut self, line: impl fmt::Display) {
+        self.diagnostic.cause += &format!("\n  {line}");
     }
 }
 
 /// `rank 0`, `ranks 0 and 1`, `ranks 0, 1 and 3`.
-pub(crate) fn rank_list(ranks: &[usize]) -> String {
+pub(crate) fn rank_list(ranks: &[WorldRank]) -> String {
     match ranks {
         [] => "no rank".into(),
         [only] => format!("rank {only}"),
@@ -87,9 +78,9 @@ pub(crate) fn rank_list(ranks: &[usize]) -> String {
 
 /// Gathers the ranks that share a value, in order of first appearance.
 pub(crate) fn partitions<T: PartialEq>(
-    values: impl IntoIterator<Item = (usize, T)>,
-) -> Vec<(T, Vec<usize>)> {
-    let mut partitions: Vec<(T, Vec<usize>)> = Vec::new();
+    values: impl IntoIterator<Item = (WorldRank, T)>,
+) -> Vec<(T, Vec<WorldRank>)> {
+    let mut partitions: Vec<(T, Vec<WorldRank>)> = Vec::new();
     for (rank, value) in values {
         match partitions.iter_mut().find(|(shared, _)| *shared == value) {
             Some((_, ranks)) => ranks.push(rank),

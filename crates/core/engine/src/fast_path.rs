@@ -8,24 +8,24 @@
 use boltmesh_reduce::Kernel;
 use boltmesh_schedule::{Place, Program, Source};
 
-use crate::call::Signature;
+use crate::call::{Label, Signature};
 use crate::channel::{DirectReceive, Received, Room};
 use crate::executor::{Machine, Resume};
 use crate::group::Member;
 use crate::limits::BULK_BYTES;
 use crate::link::{Payload, piece_at};
+use crate::rank::{GroupRank, PerRank, WorldRank};
 
 struct Peer {
-    /// Its place in the group.
-    member: usize,
-    rank: usize,
+    member: GroupRank,
+    rank: WorldRank,
     stream: usize,
     room: Room,
     received: Received,
 }
 
 pub(crate) struct FastPath {
-    own: usize,
+    own: GroupRank,
     /// From the next rank round, so that the ranks do not all send to one first.
     peers: Box<[Peer]>,
     /// The call that it is set up for, with its kernel and its bytes.
@@ -33,17 +33,18 @@ pub(crate) struct FastPath {
 }
 
 impl FastPath {
-    pub fn new(members: &[Member], own: usize) -> Self {
-        let peer = |member: usize| Peer {
+    pub fn new(members: &PerRank<Member, GroupRank>, own: GroupRank) -> Self {
+        let peer = |member: GroupRank| Peer {
             member,
             rank: members[member].rank,
             stream: members[member].streams[0],
             room: Room::NO_LINK,
             received: Received::default(),
         };
+        let others = (own.0 + 1..members.len()).chain(0..own.0);
         Self {
             own,
-            peers: (own + 1..members.len()).chain(0..own).map(peer).collect(),
+            peers: others.map(GroupRank).map(peer).collect(),
             call: None,
         }
     }
@@ -59,7 +60,7 @@ impl FastPath {
             return false;
         };
         let input = Source::Local(Place::Input(0));
-        let source = |member| match member == self.own {
+        let source = |member| match member == self.own.0 {
             true => input,
             false => Source::Peer(member),
         };
@@ -111,19 +112,19 @@ impl FastPath {
             // SAFETY: since the rooms were reserved, only this payload has been sent.
             unsafe { channel.send(peer.stream, peer.room, label, payload, crc, outbox) };
             machine.note_backlog(peer.rank);
-            resume.sent_to |= 1 << peer.rank;
+            resume.sent_to |= peer.rank.bit();
         }
-        if machine.has_backlog() || !self.catch_all((label, len), polls, machine) {
+        if machine.has_backlog() || !self.receive_all((label, len), polls, machine) {
             return Err(resume);
         }
         let inputs = &mut machine.inputs[..=self.peers.len()];
         let mut done = 0;
         while done < len {
             let mut run = len - done;
-            inputs[self.own] = input.wrapping_add(done);
+            inputs[self.own.0] = input.wrapping_add(done);
             for peer in &self.peers {
                 let piece = piece_at(&peer.received.arrival.pieces, done);
-                (inputs[peer.member], run) = (piece.start, run.min(piece.len));
+                (inputs[peer.member.0], run) = (piece.start, run.min(piece.len));
             }
             // SAFETY: the output is the input or apart from it, and pieces part between elements.
             unsafe { kernel(output.add(done), inputs, run) };
@@ -135,11 +136,11 @@ impl FastPath {
         Ok(())
     }
 
-    /// Catches every peer's message, or none: those that have come then go to their inboxes.
+    /// Receives every peer's message, or none: those that have come then go to their inboxes.
     #[inline]
-    fn catch_all(
+    fn receive_all(
         &mut self,
-        wanted: ((u32, Signature), usize),
+        wanted: (Label, usize),
         mut polls: u32,
         machine: &mut Machine,
     ) -> bool {

@@ -9,6 +9,7 @@ use crate::call::{Kind, Record, Request, Signature};
 use crate::channel::Channel;
 use crate::fast_path::FastPath;
 use crate::history::History;
+use crate::rank::{GroupRank, PerRank, WorldRank};
 
 /// A group within one engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,8 +21,7 @@ impl GroupId {
 }
 
 pub(crate) struct Member {
-    /// Its rank in the job.
-    pub rank: usize,
+    pub rank: WorldRank,
     /// Our channel's streams to it: for collectives, and for point-to-point.
     pub streams: [usize; 2],
     /// For sends and for receives: how many there have been, and the latest's program.
@@ -38,7 +38,7 @@ impl Member {
 pub(crate) struct Group {
     /// The same on every member, and even.
     pub identity: u64,
-    pub members: Vec<Member>,
+    pub members: PerRank<Member, GroupRank>,
     pub scratch: Vec<u8>,
     /// The engine's count of calls when this group last made one.
     pub used: u64,
@@ -50,25 +50,27 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    /// `ranks` are ranks of the job, in the group's order; `own` is our place among them.
+    /// `ranks` are in the group's order, and `own` is among them.
     pub fn new(
         identity: u64,
-        ranks: &[usize],
-        own: usize,
+        ranks: &[WorldRank],
+        own: WorldRank,
         (cabling, costs): (&Graph, Costs),
-        channels: &mut [Channel],
+        channels: &mut PerRank<Channel>,
     ) -> Self {
-        let mut graph = cabling.induced(ranks);
+        let own = ranks.iter().position(|&rank| rank == own);
+        let own = GroupRank(own.expect("a rank is in its own groups"));
+        let mut graph = Graph::from_fn(ranks.len(), |i, j| cabling.cables(ranks[i].0, ranks[j].0));
         if !graph.is_connected() {
             // Every pair then talks directly, by whatever it has.
             graph = Graph::mesh(ranks.len(), 1);
         }
-        let member = |&rank: &usize| Member {
+        let member = |&rank: &WorldRank| Member {
             rank,
             streams: [identity, identity + 1].map(|id| channels[rank].stream(id)),
             transfers: Default::default(),
         };
-        let members: Vec<_> = ranks.iter().map(member).collect();
+        let members = ranks.iter().map(member).collect();
         Self {
             identity,
             fast_path: FastPath::new(&members, own),
@@ -76,7 +78,7 @@ impl Group {
             scratch: Vec::new(),
             used: 0,
             said_overlap: false,
-            planner: Planner::new(graph, own, costs),
+            planner: Planner::new(graph, own.0, costs),
             segment_bytes: costs.segment_bytes,
             history: History::new(identity),
         }
@@ -133,10 +135,11 @@ impl Group {
         let (_, latest) = self.members[request.peer].transfers(request.kind);
         latest.take_if(|program| program.steps[0].bytes != bytes);
         let program = latest.get_or_insert_with(|| {
+            let GroupRank(peer) = request.peer;
             let (source, store, sends) = if request.kind == Kind::Recv {
-                (Source::Peer(request.peer), Some(Place::Output(0)), vec![])
+                (Source::Peer(peer), Some(Place::Output(0)), vec![])
             } else {
-                (Source::Local(Place::Input(0)), None, vec![request.peer])
+                (Source::Local(Place::Input(0)), None, vec![peer])
             };
             let step = Step {
                 lag: 0,

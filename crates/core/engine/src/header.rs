@@ -2,6 +2,7 @@
 
 use crate::call::{Signature, mix};
 use crate::link::{Piece, RawHeader};
+use crate::rank::WorldRank;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Header {
@@ -24,8 +25,8 @@ const ENVELOPE_SHIFT: u32 = 48;
 /// The two ends of a forwarded message. One that goes straight to its receiver has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
-    pub from: usize,
-    pub to: usize,
+    pub from: WorldRank,
+    pub to: WorldRank,
 }
 
 impl Envelope {
@@ -34,15 +35,15 @@ impl Envelope {
     pub fn of(raw: &RawHeader) -> Option<Self> {
         let bits = (raw[4] >> ENVELOPE_SHIFT) as usize;
         (bits != 0).then_some(Self {
-            from: bits >> 8,
-            to: bits & 0xff,
+            from: WorldRank(bits >> 8),
+            to: WorldRank(bits & 0xff),
         })
     }
 
     /// Addresses a header that has no envelope. Its checksum, if it has one, then covers this too.
     pub fn wrap(self, raw: RawHeader) -> RawHeader {
         let mut wrapped = raw;
-        wrapped[4] |= ((self.from << 8 | self.to) as u64) << ENVELOPE_SHIFT;
+        wrapped[4] |= ((self.from.0 << 8 | self.to.0) as u64) << ENVELOPE_SHIFT;
         if raw[4] & CHECKED != 0 {
             wrapped[3] ^= u64::from(seal(raw, 0) ^ seal(wrapped, 0)) << CHECKSUM_SHIFT;
         }
@@ -136,7 +137,8 @@ mod tests {
             unsafe { intact(raw, &pieces) }
         };
         assert!(passes(&raw, &payload) && Envelope::of(&raw).is_none());
-        let envelope = Envelope { from: 63, to: 0 };
+        let [from, to] = [63, 0].map(WorldRank);
+        let envelope = Envelope { from, to };
         let raw = envelope.wrap(raw);
         assert_eq!(Header::decode(&raw), header);
         assert_eq!(Envelope::of(&raw), Some(envelope));

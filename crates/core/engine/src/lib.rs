@@ -18,6 +18,7 @@ mod history;
 pub mod limits;
 pub mod link;
 mod outbox;
+mod rank;
 mod router;
 
 pub use call::{Kind, Record, Request, Signature};
@@ -28,3 +29,4 @@ pub use engine::{CallId, Engine, RankState, RankView, Settings};
 pub use executor::Workers;
 pub use failure::{Failure, FailureKind};
 pub use group::GroupId;
+pub use rank::{GroupRank, WorldRank};

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 
 use crate::control::Control;
+use crate::rank::WorldRank;
 use crate::router::Packet;
 
 #[derive(Default)]
 pub(crate) struct Outbox {
-    pub controls: VecDeque<(usize, Control)>,
+    pub controls: VecDeque<(WorldRank, Control)>,
     /// Control messages as they go over the network.
-    pub segments: VecDeque<(usize, Vec<u8>)>,
+    pub segments: VecDeque<(WorldRank, Vec<u8>)>,
     /// The control segments that have come by cable, for any rank.
     pub datagrams: VecDeque<Packet>,
     pub warnings: VecDeque<String>,
@@ -18,11 +19,11 @@ pub(crate) struct Outbox {
     /// Forwarding has begun, and needs a thread to step the engine.
     pub wake: bool,
     /// The first peer whose message broke the protocol, and how.
-    pub corruption: Option<(usize, &'static str)>,
+    pub corruption: Option<(WorldRank, &'static str)>,
 }
 
 impl Outbox {
-    pub fn tell(&mut self, peer: usize, control: Control) {
+    pub fn tell(&mut self, peer: WorldRank, control: Control) {
         self.controls.push_back((peer, control));
     }
 
@@ -34,7 +35,7 @@ impl Outbox {
     }
 
     #[cold]
-    pub fn corrupt(&mut self, peer: usize, how: &'static str) {
+    pub fn corrupt(&mut self, peer: WorldRank, how: &'static str) {
         self.corruption.get_or_insert((peer, how));
     }
 }

@@ -9,13 +9,14 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
-use boltmesh_schedule::{Graph, members};
+use boltmesh_schedule::Graph;
 
 use crate::channel::Channel;
 use crate::header::Envelope;
 use crate::limits::FORWARDING_LINGER;
 use crate::link::RawHeader;
 use crate::outbox::Outbox;
+use crate::rank::{PerRank, WorldRank, ranks_in};
 
 /// A forwarded message.
 #[derive(Clone)]
@@ -28,17 +29,16 @@ pub(crate) struct Packet {
 }
 
 /// What goes to one rank as the next hop.
-#[derive(Clone)]
 struct Hop {
     /// Packets for which its links have had no room.
     queue: VecDeque<Packet>,
     /// By source, the set of destinations for which it has been given packets to pass on.
-    entrusted: Vec<u64>,
+    entrusted: PerRank<u64>,
 }
 
 /// Sets of ranks have a bit for each.
 pub(crate) struct Router {
-    rank: usize,
+    rank: WorldRank,
     /// The declared cables, less those that are lost.
     graph: Graph,
     /// The ranks to which cables were declared.
@@ -50,8 +50,8 @@ pub(crate) struct Router {
     /// The ranks to which cables lead.
     reachable: u64,
     /// By destination. Where no cables lead it is the destination itself, by its fallback.
-    next_hop: Vec<usize>,
-    hops: Vec<Hop>,
+    next_hop: PerRank<WorldRank>,
+    hops: PerRank<Hop>,
     /// The hops whose queues are not empty.
     queued: u64,
     used_hops: u64,
@@ -62,22 +62,20 @@ pub(crate) struct Router {
 }
 
 impl Router {
-    pub fn new(rank: usize, graph: Graph, channels: &mut [Channel]) -> Self {
-        let ranks = graph.ranks();
-        let hop = Hop {
+    pub fn new(rank: WorldRank, graph: Graph, channels: &mut PerRank<Channel>) -> Self {
+        let hop = |_| Hop {
             queue: VecDeque::new(),
-            entrusted: vec![0; ranks],
+            entrusted: channels.ranks().map(|_| 0).collect(),
         };
-        let cabled = (0..ranks).filter(|&peer| graph.cables(rank, peer) > 0);
         let mut router = Self {
             rank,
-            neighbours: cabled.fold(0, |set, peer| set | 1 << peer),
+            neighbours: graph.neighbours(rank.0),
             graph,
             departed: 0,
             offline: 0,
             reachable: 0,
-            next_hop: (0..ranks).collect(),
-            hops: vec![hop; ranks],
+            next_hop: channels.ranks().collect(),
+            hops: channels.ranks().map(hop).collect(),
             queued: 0,
             used_hops: 0,
             forwarded_messages: 0,
@@ -88,75 +86,64 @@ impl Router {
         router
     }
 
-    fn find_routes(&mut self, channels: &mut [Channel]) {
-        for to in (0..channels.len()).filter(|&to| to != self.rank) {
-            let hop = self.graph.next_hop(self.rank, to, self.departed);
-            self.next_hop[to] = hop.unwrap_or(to);
-            self.reachable = self.reachable & !(1 << to) | u64::from(hop.is_some()) << to;
-            let is_cut_off = self.offline & 1 << to != 0 && self.graph.cables(self.rank, to) == 0;
-            if self.neighbours & 1 << to == 0 || is_cut_off {
+    fn find_routes(&mut self, channels: &mut PerRank<Channel>) {
+        for to in channels.ranks().filter(|&to| to != self.rank) {
+            let hop = self.graph.next_hop(self.rank.0, to.0, self.departed);
+            self.next_hop[to] = hop.map_or(to, WorldRank);
+            self.reachable = self.reachable & !to.bit() | u64::from(hop.is_some()) << to.0;
+            let is_cut_off = self.offline & !self.graph.neighbours(self.rank.0) & to.bit() != 0;
+            if self.neighbours & to.bit() == 0 || is_cut_off {
                 channels[to].set_forwarded(hop.is_some());
             }
         }
     }
 
-    /// Ranks hear of a change at different times, so a packet may go to and fro until all have.
-    fn reroute(&mut self, channels: &mut [Channel], outbox: &mut Outbox) {
+    /// Follows each change below. Ranks hear of one at different times, so a packet may go to and
+    /// fro until all have.
+    pub fn reroute(&mut self, channels: &mut PerRank<Channel>, outbox: &mut Outbox) {
         self.find_routes(channels);
-        for hop in members(std::mem::take(&mut self.queued)) {
+        for hop in ranks_in(std::mem::take(&mut self.queued)) {
             outbox.packets.append(&mut self.hops[hop].queue);
         }
     }
 
-    /// Routes round the cables of a pair. Returns whether that is news.
-    pub fn cut(&mut self, pair: [usize; 2], channels: &mut [Channel], outbox: &mut Outbox) -> bool {
-        let is_news = self.graph.cables(pair[0], pair[1]) > 0;
-        if is_news {
-            self.graph.cut(pair[0], pair[1]);
-            self.reroute(channels, outbox);
-        }
+    /// Forgets the cables of a pair. Returns whether that is news.
+    pub fn cut(&mut self, [WorldRank(i), WorldRank(j)]: [WorldRank; 2]) -> bool {
+        let is_news = self.graph.cables(i, j) > 0;
+        self.graph.cut(i, j);
         is_news
     }
 
     /// Forwards to a neighbour too, should the pair lose its cables.
-    pub fn avoid_network(&mut self, to: usize, channels: &mut [Channel], outbox: &mut Outbox) {
-        self.offline |= 1 << to;
-        self.reroute(channels, outbox);
+    pub fn avoid_network(&mut self, to: WorldRank) {
+        self.offline |= to.bit();
+    }
+
+    /// Forgets a set of ranks. If any is news, returns the pairs whose packets those may have taken.
+    pub fn avoid(&mut self, departed: u64) -> Option<Vec<Envelope>> {
+        let news = departed & !self.departed;
+        self.departed |= news;
+        let entrusted = |hop| self.hops.ranks().zip(&*self.hops[hop].entrusted);
+        let pairs = |(from, &set)| ranks_in(set).map(move |to| Envelope { from, to });
+        (news != 0).then(|| ranks_in(news).flat_map(entrusted).flat_map(pairs).collect())
     }
 
     /// The neighbour that is given what goes to a rank, or that rank itself if no cables lead there.
-    pub fn next_hop(&self, to: usize) -> usize {
+    pub fn next_hop(&self, to: WorldRank) -> WorldRank {
         self.next_hop[to]
     }
 
-    pub fn has_path(&self, to: usize) -> bool {
-        self.reachable & 1 << to != 0
+    pub fn has_path(&self, to: WorldRank) -> bool {
+        self.reachable & to.bit() != 0
     }
 
     /// Whether cables would lead to a rank, if the ranks on the way had not left.
-    pub fn has_lost_path(&self, to: usize) -> bool {
-        !self.has_path(to) && self.graph.next_hop(self.rank, to, 0).is_some()
+    pub fn has_lost_path(&self, to: WorldRank) -> bool {
+        !self.has_path(to) && self.graph.next_hop(self.rank.0, to.0, 0).is_some()
     }
 
     pub fn has_neighbours(&self) -> bool {
         self.neighbours != 0
-    }
-
-    /// Routes round a set of ranks. Returns the pairs whose packets they may have taken with them.
-    pub fn avoid(
-        &mut self,
-        departed: u64,
-        channels: &mut [Channel],
-        outbox: &mut Outbox,
-    ) -> Vec<Envelope> {
-        let news = departed & !self.departed;
-        if news != 0 {
-            self.departed |= news;
-            self.reroute(channels, outbox);
-        }
-        let entrusted = members(news).flat_map(|hop| self.hops[hop].entrusted.iter().enumerate());
-        let pairs = |(from, &set): (usize, &u64)| members(set).map(move |to| Envelope { from, to });
-        entrusted.flat_map(pairs).collect()
     }
 
     /// Sends what there is room for, and takes the outbox's packets; with `poll`, those on every
@@ -164,16 +151,16 @@ impl Router {
     pub fn run(
         &mut self,
         poll: bool,
-        channels: &mut [Channel],
+        channels: &mut PerRank<Channel>,
         next_id: &mut u64,
         outbox: &mut Outbox,
     ) -> bool {
         // Queues go before the poll, so this rank's own calls get a turn at the room that it frees.
-        for hop in members(self.queued) {
+        for hop in ranks_in(self.queued) {
             self.flush(hop, &mut channels[hop], next_id, outbox);
         }
         if poll {
-            members(self.neighbours).for_each(|hop| channels[hop].relieve(outbox));
+            ranks_in(self.neighbours).for_each(|hop| channels[hop].relieve(outbox));
         }
         let mut delivered = false;
         while let Some(packet) = outbox.packets.pop_front() {
@@ -181,11 +168,11 @@ impl Router {
             if to == self.rank {
                 channels[from].deliver(packet, outbox);
                 delivered = true;
-            } else if self.departed & 1 << to == 0 {
+            } else if self.departed & to.bit() == 0 {
                 let hop = self.next_hop[to];
-                self.hops[hop].entrusted[from] |= u64::from(hop != to) << to;
+                self.hops[hop].entrusted[from] |= u64::from(hop != to) << to.0;
                 self.hops[hop].queue.push_back(packet);
-                if self.queued & 1 << hop == 0 {
+                if self.queued & hop.bit() == 0 {
                     self.flush(hop, &mut channels[hop], next_id, outbox);
                 }
                 if from != self.rank {
@@ -196,13 +183,19 @@ impl Router {
         delivered
     }
 
-    fn flush(&mut self, hop: usize, channel: &mut Channel, next_id: &mut u64, outbox: &mut Outbox) {
+    fn flush(
+        &mut self,
+        hop: WorldRank,
+        channel: &mut Channel,
+        next_id: &mut u64,
+        outbox: &mut Outbox,
+    ) {
         let queue = &mut self.hops[hop].queue;
         while (queue.pop_front_if(|packet| channel.relay(packet, next_id, outbox))).is_some() {
             self.forwarded_messages += 1;
-            self.used_hops |= 1 << hop;
+            self.used_hops |= hop.bit();
         }
-        self.queued = self.queued & !(1 << hop) | u64::from(!queue.is_empty()) << hop;
+        self.queued = self.queued & !hop.bit() | u64::from(!queue.is_empty()) << hop.0;
         if !queue.is_empty() || channel.is_backed_up() {
             self.stir(outbox);
         }

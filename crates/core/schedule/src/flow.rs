@@ -95,7 +95,7 @@ impl Network {
         roots.iter().for_each(|&root| supply[root] += 1);
         let grow = |&root: &usize| {
             supply[root] -= 1;
-            let to_come = supply.iter().sum();
+            let to_come: u32 = supply.iter().sum();
             let mut neighbours = vec![0u64; ranks];
             let (mut reached, mut head) = (vec![root], 0);
             while let Some(&from) = reached.get(head) {

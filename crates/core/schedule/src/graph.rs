@@ -144,7 +144,7 @@ impl Graph {
     }
 
     /// The set of ranks joined to `rank`.
-    pub(crate) fn neighbours(&self, rank: usize) -> u64 {
+    pub fn neighbours(&self, rank: usize) -> u64 {
         self.neighbours[rank]
     }
 

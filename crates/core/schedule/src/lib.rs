@@ -22,13 +22,13 @@ mod shortest;
 mod spanning;
 mod tree;
 
+pub use boltmesh_base::MAX_RANKS;
 pub use bound::lower_bound_ns;
 pub use check::{Fault, Problem, Report, check, check_all_to_all};
 pub use costs::Costs;
 pub use graph::{Graph, members};
 pub use planner::Planner;
 pub use program::{
-    MAX_MESSAGE_BYTES, MAX_RANKS, MESSAGE_CHARGE_BYTES, PROGRAM_WINDOW_BYTES, Place, Program,
-    Source, Step,
+    MAX_MESSAGE_BYTES, MESSAGE_CHARGE_BYTES, PROGRAM_WINDOW_BYTES, Place, Program, Source, Step,
 };
 pub use shape::{Collective, RANK_ORDER_BYTES, Shape};

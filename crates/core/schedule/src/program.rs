@@ -1,8 +1,5 @@
 //! One rank's share of a schedule, in the form that the executor runs.
 
-/// The most ranks in a job.
-pub const MAX_RANKS: usize = 64;
-
 /// The largest payload of one message.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 10;
 
@@ -38,7 +35,7 @@ pub struct Step {
     /// The length of each segment but the last: whole elements, 1 to [`MAX_MESSAGE_BYTES`].
     pub segment_bytes: usize,
     /// One source is copied. Several are reduced in this order and rounded once.
-    /// At most [`MAX_RANKS`], and no peer twice.
+    /// At most [`crate::MAX_RANKS`], and no peer twice.
     pub sources: Vec<Source>,
     /// Where the result is kept. It may be the very bytes of a source.
     pub store: Option<Place>,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use boltmesh_engine::{Kind, Request};
+use boltmesh_engine::{GroupRank, Kind, Request};
 use boltmesh_reduce::Op;
 use boltmesh_schedule::RANK_ORDER_BYTES;
 use fastrand::Rng;
@@ -132,7 +132,7 @@ impl Buffers {
             kind,
             op: self.call.op,
             dtype,
-            peer: self.call.peer,
+            peer: GroupRank(self.call.peer),
             count: match kind {
                 Kind::AllToAllV => self.part_bytes.iter().sum::<u64>() / dtype.size_bytes() as u64,
                 _ => self.call.count as u64,

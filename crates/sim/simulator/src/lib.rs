@@ -5,13 +5,13 @@
 //! [`run_seed`] injects faults and judges the outcome, and [`time`] times a call.
 
 mod buffers;
+mod judge;
 mod net;
 mod random;
 mod rank;
 mod script;
 mod timing;
 mod values;
-mod verdict;
 mod world;
 
 pub use random::{Outcome, Trial, replay_seed, run_on, run_seed};

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
-use boltmesh_engine::{CallId, Engine, Failure, GroupId, Kind, Path, limits};
+use boltmesh_engine::{CallId, Engine, Failure, GroupId, GroupRank, Kind, Path, WorldRank, limits};
 
 use crate::buffers::Buffers;
 use crate::net::Time;
@@ -292,17 +292,9 @@ impl Rank {
             groups.position(|it| it.made_by == Some(call.id) && it.members.contains(&self.id));
         if let (Kind::Split, Some(made), Some(parent)) = (call.kind, made, self.groups[call.group])
         {
-            let place = |rank| {
-                script.groups[call.group]
-                    .members
-                    .iter()
-                    .position(|it| it == rank)
-            };
-            let members: Vec<_> = script.groups[made]
-                .members
-                .iter()
-                .filter_map(place)
-                .collect();
+            let (old, new) = (&script.groups[call.group], &script.groups[made]);
+            let place = |rank| old.members.iter().position(|it| it == rank).map(GroupRank);
+            let members: Vec<_> = new.members.iter().filter_map(place).collect();
             self.groups[made] = Some(engine.split(parent, *id, made as u32, &members));
             self.rouse(now);
         }
@@ -342,9 +334,9 @@ impl Rank {
         };
         while let Some(Reverse((_, _, from, mail))) = mailbox(shared) {
             match mail {
-                Mail::Segment(bytes) => engine.on_segment(from, &bytes),
-                Mail::HangUp => engine.on_disconnect(from),
-                Mail::Error => engine.on_network_error(from),
+                Mail::Segment(bytes) => engine.on_segment(WorldRank(from), &bytes),
+                Mail::HangUp => engine.on_disconnect(WorldRank(from)),
+                Mail::Error => engine.on_network_error(WorldRank(from)),
             }
         }
         if leaves {
@@ -357,7 +349,7 @@ impl Rank {
             engine.tick(Duration::from_nanos(now));
         }
         let mut has_sent = false;
-        while let Some((to, segment)) = engine.next_segment() {
+        while let Some((WorldRank(to), segment)) = engine.next_segment() {
             shared.post(self.id, to, Mail::Segment(segment));
             has_sent = true;
         }
@@ -425,7 +417,7 @@ impl Rank {
             shared.progress_at = now;
         }
         if let (None, Some(failure)) = (&self.life.failure, engine.failure()) {
-            shared.log(self.id, || format!("fails: {failure}"));
+            shared.log(self.id, || format!("fails: {}", failure.diagnostic));
             shared.still_since.get_or_insert(shared.progress_at);
             self.life.failure = Some((now, failure.clone()));
         }

@@ -28,6 +28,24 @@ pub(crate) struct Call {
     pub whole: bool,
 }
 
+impl Call {
+    /// A call of the whole job on bytes. A reduction is a sum.
+    pub fn new(id: usize, kind: Kind, peer: usize, count: usize) -> Self {
+        let reduces = matches!(kind, Kind::AllReduce | Kind::ReduceScatter | Kind::Reduce);
+        Self {
+            id,
+            group: 0,
+            kind,
+            op: reduces.then_some(Op::Sum),
+            dtype: DType::U8,
+            peer,
+            count,
+            in_place: false,
+            whole: true,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Group {
     /// Ranks of the job, in the group's order.
@@ -162,6 +180,18 @@ impl Script {
             programs: vec![idle; graph.ranks()],
             graph,
         }
+    }
+
+    /// Adds actions to the main thread of every rank.
+    pub fn push_all(&mut self, actions: &[Action]) {
+        for program in &mut self.programs {
+            program.threads[0].extend(actions);
+        }
+    }
+
+    /// The first id above those of all calls.
+    pub fn next_id(&self) -> usize {
+        self.calls().map(|call| call.id + 1).fold(0, usize::max)
     }
 
     /// Every action of every rank.

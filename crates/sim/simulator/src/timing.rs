@@ -3,7 +3,7 @@
 use std::fmt;
 
 use boltmesh_engine::Kind;
-use boltmesh_reduce::{DType, Op};
+use boltmesh_reduce::DType;
 use boltmesh_schedule::{Collective, Costs, Graph, Shape, lower_bound_ns};
 
 use crate::buffers::footprint_bytes;
@@ -128,18 +128,8 @@ pub fn time(
         program.ending = Ending::Stay;
         program.threads[0] = vec![Action::Together];
         if let Some((kind, peer)) = workload.call_of(rank) {
-            let reduces = matches!(kind, Kind::AllReduce | Kind::ReduceScatter | Kind::Reduce);
-            let call = Call {
-                id: 1,
-                group: 0,
-                kind,
-                op: reduces.then_some(Op::Sum),
-                dtype,
-                peer,
-                count,
-                in_place: true,
-                whole: true,
-            };
+            let mut call = Call::new(1, kind, peer, count);
+            (call.dtype, call.in_place) = (dtype, true);
             let warm_up = Call {
                 id: 0,
                 count: count.min(MAX_WARM_UP_BYTES / dtype.size_bytes()),
@@ -154,7 +144,7 @@ pub fn time(
     }
     let history = world::run(&script, None).map_err(TimingError::Failed)?;
     if let Some((_, failure)) = history.lives.iter().find_map(|life| life.failure.as_ref()) {
-        return Err(TimingError::Failed(failure.cause.clone()));
+        return Err(TimingError::Failed(failure.headline().into()));
     }
     let ends = history.lives.iter().filter_map(|life| life.ended_at);
     let shape = Shape {

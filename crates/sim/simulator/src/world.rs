@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use boltmesh_engine::{Control, Engine, Kind, Path, Segment, Settings, Workers};
+use boltmesh_engine::{Control, Engine, Kind, Path, Segment, Settings, Workers, WorldRank};
 use boltmesh_reduce::Kernel;
 use boltmesh_transport::cable::{Arena, Cable, FRAME_BYTES, Geometry, Keys, Memory, SendPool};
 
@@ -163,7 +163,7 @@ fn connect(script: &Script, net: &Net) -> Result<(Vec<Engine>, Vec<Arena>), Stri
     let mut engines = Vec::new();
     for rank in 0..ranks {
         let mut engine = Engine::new(Settings {
-            rank,
+            rank: WorldRank(rank),
             hosts: Vec::new(),
             cabling: script.graph.clone(),
             checksum: script.checksum,
@@ -190,15 +190,15 @@ fn connect(script: &Script, net: &Net) -> Result<(Vec<Engine>, Vec<Arena>), Stri
             // SAFETY: each end has an arena of its own.
             let cable = unsafe { Cable::new(port, script.geometry, arena, pool.clone(), keys) }?;
             let link = Metered::new(cable, net, &latest);
-            engine.attach(ends[wire].1, Path::Cable(device(wire)), link);
+            engine.attach(WorldRank(ends[wire].1), Path::Cable(device(wire)), link);
         }
         engines.push(engine);
     }
     for high in 0..ranks {
         for low in (0..high).filter(|&low| low == 0 || !script.relayed) {
             let [up, down] = Fallback::pair(net, low, high);
-            engines[low].attach(high, Path::Tcp, Box::new(up));
-            engines[high].attach(low, Path::Tcp, Box::new(down));
+            engines[low].attach(WorldRank(high), Path::Tcp, Box::new(up));
+            engines[high].attach(WorldRank(low), Path::Tcp, Box::new(down));
         }
     }
     Ok((engines, arenas))
@@ -250,7 +250,7 @@ pub(crate) fn run<'a>(
     let size = script.graph.ranks();
     let net = Net::new(size, script.costs, script.seed);
     let (engines, _arenas) = connect(script, &net)?;
-    let mut unfinished = vec![0; script.calls().map(|call| call.id + 1).fold(0, usize::max)];
+    let mut unfinished = vec![0; script.next_id()];
     script.calls().for_each(|call| unfinished[call.id] += 1);
     let mut shared = Shared {
         script,

@@ -11,7 +11,7 @@ fn ranks_start_in_any_order() {
     thread::sleep(Duration::from_millis(100));
     ranks.push(job.start(0));
     ranks.reverse();
-    for bootstrapped in met(ranks) {
+    for bootstrapped in connected(ranks) {
         assert!(bootstrapped.hosts.iter().all(|host| !host.is_empty()));
         for pair in bootstrapped.peers.iter().flatten() {
             for stream in [&pair.control, &pair.data] {
@@ -25,7 +25,7 @@ fn ranks_start_in_any_order() {
 #[test]
 fn sixty_four_ranks_meet() {
     let job = Job::new(64);
-    met(job.start_all());
+    connected(job.start_all());
 }
 
 #[test]
@@ -43,13 +43,13 @@ fn the_coordinator_may_be_a_name_and_the_secret_and_time_limit_absent() {
         config.secret = None;
         config.timeout = Duration::MAX;
     };
-    met((0..3).map(|rank| job.start_with(rank, change)).collect());
+    connected((0..3).map(|rank| job.start_with(rank, change)).collect());
 }
 
 #[test]
 fn the_coordinator_may_be_ipv6() {
     match Job::at("[::1]:0", 3) {
-        Ok(job) => drop(met(job.start_all())),
+        Ok(job) => drop(connected(job.start_all())),
         Err(error) => eprintln!("skipped: no IPv6 loopback: {error}"),
     }
 }
@@ -59,13 +59,13 @@ fn the_listener_answers_observers_refuses_latecomers_and_frees_the_port() {
     let job = Job::new(2);
     let status = "é".repeat(1 << 20);
     let answer = status.clone();
-    let listener = met(job.start_all())[0].listener.take().unwrap();
+    let listener = connected(job.start_all())[0].listener.take().unwrap();
     let guard = listener.serve(move || answer.clone());
 
     let _silent = job.call();
     assert!(observe(&job.coordinator, SECRET).unwrap() == status);
     let error = observe(&job.coordinator, None).unwrap_err();
-    assert!(error.cause.contains("secret"), "{error}");
+    assert!(error.diagnostic.cause.contains("secret"), "{error}");
     failed([job.start(1)], Some(1), &["rank 1 is claimed twice"]);
     failed([job.start(0)], Some(0), &["rank 0 is claimed twice"]);
     let beyond = job.start_with(2, |i| i.size = 3);
@@ -73,6 +73,6 @@ fn the_listener_answers_observers_refuses_latecomers_and_frees_the_port() {
 
     drop(guard);
     let error = observe(&job.coordinator, SECRET).unwrap_err();
-    assert!(error.cause.contains("no job"), "{error}");
-    met(job.start_all());
+    assert!(error.diagnostic.cause.contains("no job"), "{error}");
+    connected(job.start_all());
 }

@@ -1,4 +1,4 @@
-//! Meetings on loopback, with ranks as threads.
+//! Bootstraps on loopback, with ranks as threads.
 
 mod faults;
 mod joining;
@@ -78,7 +78,7 @@ impl Job {
         until(|| {
             let error = observe(&self.coordinator, SECRET).unwrap_err();
             let expected = format!("waiting for {ranks}");
-            error.cause.ends_with(&expected).then_some(())
+            error.diagnostic.cause.ends_with(&expected).then_some(())
         });
     }
 
@@ -106,12 +106,12 @@ fn impostor() -> (TcpListener, Job) {
     (listener, job)
 }
 
-/// Checks that the ranks met, and that each connection leads to the right rank and lane.
-fn met(ranks: Vec<Rank>) -> Vec<Bootstrapped> {
+/// Checks that the ranks connected, and that each connection leads to the right rank and lane.
+fn connected(ranks: Vec<Rank>) -> Vec<Bootstrapped> {
     let size = ranks.len();
-    let meetings = ranks.into_iter().map(|rank| rank.join().unwrap().unwrap());
-    let meetings: Vec<_> = meetings.collect();
-    for (rank, bootstrapped) in meetings.iter().enumerate() {
+    let all = ranks.into_iter().map(|rank| rank.join().unwrap().unwrap());
+    let all: Vec<_> = all.collect();
+    for (rank, bootstrapped) in all.iter().enumerate() {
         assert_eq!(
             (bootstrapped.hosts.len(), bootstrapped.peers.len()),
             (size, size)
@@ -120,7 +120,7 @@ fn met(ranks: Vec<Rank>) -> Vec<Bootstrapped> {
         assert!(bootstrapped.peers[rank].is_none());
         for peer in (0..size).filter(|&peer| peer != rank) {
             let ours = bootstrapped.peers[peer].as_ref().unwrap();
-            let theirs = meetings[peer].peers[rank].as_ref().unwrap();
+            let theirs = all[peer].peers[rank].as_ref().unwrap();
             let lanes = [(&ours.control, &theirs.control), (&ours.data, &theirs.data)];
             for (lane, (mut from, mut to)) in lanes.into_iter().enumerate() {
                 let (sent, mut got) = ([rank as u8, peer as u8, lane as u8], [0; 3]);
@@ -131,16 +131,17 @@ fn met(ranks: Vec<Rank>) -> Vec<Bootstrapped> {
             }
         }
     }
-    meetings
+    all
 }
 
-/// Checks that every rank fails, blames `guilty`, and says all of `words`.
+/// Checks that every rank fails, blames `blamed`, and says all of `words`.
 #[track_caller]
-fn failed(ranks: impl IntoIterator<Item = Rank>, guilty: Option<usize>, words: &[&str]) {
+fn failed(ranks: impl IntoIterator<Item = Rank>, blamed: Option<usize>, words: &[&str]) {
     for rank in ranks {
         let error = rank.join().unwrap().unwrap_err();
-        assert_eq!(error.guilty, guilty, "{error}");
-        assert!(words.iter().all(|w| error.cause.contains(w)), "{error}");
-        assert!(!error.next.is_empty());
+        assert_eq!(error.rank, blamed, "{error}");
+        let cause = &error.diagnostic.cause;
+        assert!(words.iter().all(|word| cause.contains(word)), "{error}");
+        assert!(!error.diagnostic.next.is_empty());
     }
 }

@@ -13,7 +13,7 @@ fn a_wrong_secret_is_told_so_and_disturbs_nobody() {
         failed([rank], Some(1), &["rank 1", "secret"]);
     }
     boltmesh_bootstrap::refuse(Some(1), &job.coordinator, None, "stop", "stop");
-    met(vec![host, job.start(1)]);
+    connected(vec![host, job.start(1)]);
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn silent_slow_and_malformed_callers_disturb_nobody() {
             (n % 10 != 0).then_some(stray)
         })
         .collect();
-    met(vec![host, job.start(1), job.start(2)]);
+    connected(vec![host, job.start(1), job.start(2)]);
     drop(strays);
 }
 
@@ -63,13 +63,13 @@ fn a_caller_of_another_version_is_sent_ours() {
     caller.write_all(b"boltmesh\x07\0\0\0anything").unwrap();
     caller.read_exact(&mut stable).unwrap();
     assert_eq!(stable, GREETING[..12]);
-    met(vec![host, job.start(1)]);
+    connected(vec![host, job.start(1)]);
 }
 
 #[test]
 fn a_listener_that_is_not_this_jobs_is_not_believed_or_given_the_secret() {
     let unproved = [GREETING, &49u32.to_le_bytes(), &[0; 49]].concat();
-    for (answer, guilty, words) in [
+    for (answer, blamed, words) in [
         (
             &b"HTTP/1.1 400 Bad Request\r\n"[..],
             None,
@@ -82,7 +82,7 @@ fn a_listener_that_is_not_this_jobs_is_not_believed_or_given_the_secret() {
         let rank = job.start(1);
         let (mut caller, mut heard) = (listener.accept().unwrap().0, Vec::new());
         caller.write_all(answer).unwrap();
-        failed([rank], guilty, &["rank 1", words]);
+        failed([rank], blamed, &["rank 1", words]);
         let _ = caller.read_to_end(&mut heard);
         let secret = SECRET.unwrap();
         assert!(!heard.windows(secret.len()).any(|window| window == secret));

@@ -2,11 +2,11 @@
 
 use std::rc::Rc;
 
-use super::{Channel, Path};
+use super::{Channel, Path, new_payload};
 use crate::call::Signature;
 use crate::header::{Envelope, Header};
 use crate::limits::QUEUED_DATAGRAMS;
-use crate::link::{Payload, RawHeader};
+use crate::link::RawHeader;
 use crate::router::Packet;
 
 /// No group has this stream: a sub-group's identity has its second bit set.
@@ -77,12 +77,7 @@ impl Channel {
             while let (Some(link), Some(packet)) = (&mut route.link, route.datagrams.front())
                 && link.reserve(packet.payload.len()).is_some()
             {
-                *next_id += 1;
-                let payload = Payload {
-                    start: packet.payload.as_ptr(),
-                    len: packet.payload.len(),
-                    id: *next_id,
-                };
+                let payload = new_payload(&packet.payload, next_id);
                 // SAFETY: the room was just reserved, and the packet holds the payload.
                 unsafe { link.send(&packet.header, payload) };
                 self.backed_up |= link.backed_up();

@@ -1,7 +1,7 @@
 //! Messages that are used where they arrive, and so never enter their stream's inbox.
 
 use super::Channel;
-use crate::call::Signature;
+use crate::call::Label;
 use crate::header::{Envelope, Header, intact};
 use crate::link::Arrival;
 use crate::outbox::Outbox;
@@ -34,7 +34,7 @@ impl Channel {
     pub fn receive_direct(
         &mut self,
         stream: usize,
-        (label, len): ((u32, Signature), usize),
+        (label, len): (Label, usize),
         received: &mut Received,
         outbox: &mut Outbox,
     ) -> DirectReceive {

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use super::Channel;
 use super::datagrams::is_datagram;
 use super::stream::{Home, charge};
+use super::{Channel, new_payload};
 use crate::control::Control;
 use crate::header::{Envelope, Header};
-use crate::link::{Arrival, Payload, RawHeader, gather};
+use crate::link::{Arrival, RawHeader, gather};
 use crate::outbox::Outbox;
 use crate::router::Packet;
 
@@ -104,7 +104,7 @@ impl Channel {
         arrival: &Arrival,
         outbox: &mut Outbox,
     ) {
-        if envelope.from == envelope.to || envelope.from.max(envelope.to) >= self.ranks {
+        if envelope.from == envelope.to || envelope.from.max(envelope.to).0 >= self.ranks {
             return outbox.corrupt(self.peer, "is addressed to no pair of ranks");
         }
         let queue = match is_datagram(&arrival.header) {
@@ -125,12 +125,7 @@ impl Channel {
         let Some(room) = self.reserve_route(len) else {
             return false;
         };
-        *next_id += 1;
-        let payload = Payload {
-            start: packet.payload.as_ptr(),
-            len,
-            id: *next_id,
-        };
+        let payload = new_payload(&packet.payload, next_id);
         // SAFETY: the room was just reserved, and the packet holds the payload.
         unsafe { self.transmit(room, packet.header, payload, outbox) };
         if let Some(route) = room.route {

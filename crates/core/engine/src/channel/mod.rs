@@ -14,11 +14,12 @@ use std::time::Duration;
 
 use boltmesh_schedule::MAX_MESSAGE_BYTES;
 
-use crate::call::Signature;
+use crate::call::Label;
 use crate::control::Control;
 use crate::header::{Envelope, Header, intact};
 use crate::link::{Arrival, Link, Payload, RawHeader};
 use crate::outbox::Outbox;
+use crate::rank::WorldRank;
 pub(crate) use direct_receive::{DirectReceive, Received};
 use forwarding::Unacked;
 use route::Route;
@@ -42,9 +43,17 @@ impl Room {
     };
 }
 
+/// Bytes that go to one peer only. `next_id` is the rank's counter of payloads.
+fn new_payload(bytes: &[u8], next_id: &mut u64) -> Payload {
+    *next_id += 1;
+    let (start, len, id) = (bytes.as_ptr(), bytes.len(), *next_id);
+    Payload { start, len, id }
+}
+
+#[derive(Default)]
 pub(crate) struct Channel {
-    rank: usize,
-    peer: usize,
+    rank: WorldRank,
+    peer: WorldRank,
     /// The ranks in the job.
     ranks: usize,
     /// The cables in the pair's order, then the fallback, if there is one.
@@ -86,41 +95,26 @@ pub(crate) struct Channel {
 
 impl Channel {
     /// `expect_cables` makes it warn when it first sends by anything else.
-    pub fn new(rank: usize, peer: usize, ranks: usize, expect_cables: bool) -> Self {
+    pub fn new(rank: WorldRank, peer: WorldRank, ranks: usize, expect_cables: bool) -> Self {
         Self {
             rank,
             peer,
             ranks,
-            routes: Vec::new(),
-            cables: 0,
-            streams: Vec::new(),
-            stream_index: HashMap::new(),
-            last_stream: 0,
-            spare_streams: Vec::new(),
-            forgotten: HashMap::new(),
             owing: Vec::with_capacity(4),
-            backed_up: false,
             open: true,
-            sent_messages: 0,
-            received_messages: 0,
-            control_bytes: 0,
-            control_forwarded_bytes: 0,
-            forwarded: false,
-            unacked: BTreeMap::new(),
-            said_stranded: false,
             is_cabled: expect_cables,
-            avoids_network: false,
-            used_connection: false,
             said_fallback: !expect_cables,
-            said_control: false,
-            fallback_arrivals: 0,
-            fallback_heard: (0, Duration::ZERO),
+            ..Self::default()
         }
     }
 
     /// Cables come first, in the pair's order.
     pub fn attach(&mut self, path: Path, link: Box<dyn Link>) {
-        assert_eq!(self.routes.len(), self.cables, "nothing follows the detour");
+        assert_eq!(
+            self.routes.len(),
+            self.cables,
+            "nothing follows the fallback"
+        );
         let is_cable = matches!(path, Path::Cable(_));
         let is_first_choice = is_cable || self.cables == 0 && !self.forwarded;
         let mut route = Route::new(path, link, is_first_choice);
@@ -262,12 +256,12 @@ impl Channel {
         &mut self,
         stream: usize,
         room: Room,
-        (call, signature): (u32, Signature),
+        label: Label,
         payload: Payload,
         crc: Option<u32>,
         outbox: &mut Outbox,
     ) {
-        let header = self.streams[stream].stamp(call, signature, payload.len);
+        let header = self.streams[stream].next_header(label, payload.len);
         self.sent_messages += 1;
         if room.route == Some(self.cables) && !self.said_fallback {
             self.say_fallback(outbox);
@@ -367,12 +361,7 @@ impl Channel {
                 let Some(room) = self.reserve_route(0) else {
                     break;
                 };
-                *next_id += 1;
-                let payload = Payload {
-                    start: NonNull::dangling().as_ptr(),
-                    len: 0,
-                    id: *next_id,
-                };
+                let payload = new_payload(&[], next_id);
                 let header = self.streams[stream].credit().encode(None);
                 // SAFETY: the room was just reserved, and the payload is empty.
                 unsafe { self.transmit(room, header, payload, outbox) };
@@ -521,7 +510,7 @@ impl Channel {
             )])
             .filter(|(path, bytes, _)| *bytes > 0 || matches!(path, Path::Cable(_)))
             .map(|(path, bytes, forwarded_bytes)| Traffic {
-                peer: self.peer,
+                peer: self.peer.0,
                 path,
                 bytes,
                 forwarded_bytes,
@@ -532,10 +521,12 @@ impl Channel {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::call::Signature;
 
     #[test]
     fn forgotten_streams_are_reused_and_still_know_a_late_copy() {
-        let (mut channel, mut outbox) = (Channel::new(0, 1, 2, false), Outbox::default());
+        let mut channel = Channel::new(WorldRank(0), WorldRank(1), 2, false);
+        let mut outbox = Outbox::default();
         channel.stream(0);
         let mut offer = |channel: &mut Channel, stream, sequence| {
             let header = Header {

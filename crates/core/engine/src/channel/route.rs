@@ -34,7 +34,7 @@ impl fmt::Display for Path {
 /// The payload bytes that this rank has sent to one peer by one path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Traffic {
-    /// The rank sent to.
+    /// The rank of the job that is sent to.
     pub peer: usize,
     /// The path.
     pub path: Path,

@@ -4,15 +4,14 @@ use std::collections::VecDeque;
 
 use boltmesh_schedule::MESSAGE_CHARGE_BYTES;
 
-use crate::call::Signature;
+use crate::call::Label;
 use crate::header::Header;
 use crate::limits::WINDOW_BYTES;
 use crate::link::{Arrival, MAX_PIECES, Piece, gather};
 
 /// A message that has arrived and is not yet consumed.
 pub(crate) struct Message {
-    pub call: u32,
-    pub signature: Signature,
+    pub label: Label,
     pub len: usize,
     pub pieces: [Piece; MAX_PIECES],
     pub(super) home: Home,
@@ -30,8 +29,7 @@ impl Message {
     #[inline]
     pub(super) fn new(header: &Header, arrival: &Arrival, home: Home) -> Self {
         Self {
-            call: header.call,
-            signature: header.signature,
+            label: (header.call, header.signature),
             len: arrival.len,
             pieces: arrival.pieces,
             home,
@@ -121,7 +119,7 @@ impl Stream {
 
     /// Takes the next place, and room for `len` bytes.
     #[inline]
-    pub fn stamp(&mut self, call: u32, signature: Signature, len: usize) -> Header {
+    pub fn next_header(&mut self, (call, signature): Label, len: usize) -> Header {
         let sequence = self.next_out;
         self.next_out = sequence.wrapping_add(1);
         self.sent_bytes = self.sent_bytes.wrapping_add(charge(len) as u32);
@@ -225,7 +223,7 @@ mod tests {
     fn reordered_and_repeated_messages_come_out_once_in_order() {
         let (mut sender, mut receiver) = (near_the_wrap(), near_the_wrap());
         let mut headers: Vec<_> = (0..20)
-            .map(|call| sender.stamp(call, Signature::default(), 8))
+            .map(|call| sender.next_header((call, Default::default()), 8))
             .collect();
         fastrand::Rng::with_seed(1).shuffle(&mut headers);
         let mut calls = Vec::new();
@@ -233,7 +231,7 @@ mod tests {
             let offer = |stream: &mut Stream| stream.admit(header.sequence, message(header, 8));
             assert_eq!(offer(&mut receiver), Admission::Kept);
             while let Some(front) = receiver.front() {
-                calls.push(front.call);
+                calls.push(front.label.0);
                 receiver.consume();
             }
             assert_eq!(offer(&mut receiver), Admission::Duplicate);
@@ -246,7 +244,7 @@ mod tests {
         let (mut sender, mut receiver) = (near_the_wrap(), near_the_wrap());
         let len = 100_000;
         let mut pass = |sender: &mut Stream| {
-            let header = sender.stamp(0, Signature::default(), len);
+            let header = sender.next_header((0, Default::default()), len);
             receiver.admit(header.sequence, message(&header, len))
         };
         while sender.has_room(len) {

@@ -9,6 +9,7 @@ use super::Engine;
 use crate::control::Control;
 use crate::failure::{Failure, FailureKind};
 use crate::limits::{CLOSE, DEATH_GRACE, DISTANT_CLOSE_ACKS, FORWARDING_GRACE};
+use crate::rank::WorldRank;
 
 pub(super) enum Phase {
     Running,
@@ -16,6 +17,8 @@ pub(super) enum Phase {
         since: Duration,
         /// Whether all other ranks have been told.
         announced: bool,
+        /// Whether what this rank has forwarded has been taken for lost.
+        stranded: bool,
     },
     Closed,
 }
@@ -40,7 +43,7 @@ impl Engine {
         self.fail(Failure::new(FailureKind::Aborted, Some(own), cause, next));
     }
 
-    /// Takes on another rank's verdict, and passes it on ahead of our own leaving, which a third rank
+    /// Takes on another rank's diagnosis, and passes it on ahead of our own leaving, which a third rank
     /// might otherwise take for the cause.
     pub(super) fn adopt(&mut self, failure: Failure) {
         // A rank that has done all its work has no reason to fail with the others.
@@ -50,7 +53,9 @@ impl Engine {
     }
 
     fn end_with(&mut self, mut failure: Failure) {
-        failure.details.extend(self.recorder_lines());
+        for line in self.recorder_lines() {
+            failure.add_detail(line);
+        }
         self.desync_check = None;
         self.ending = Some(failure);
         self.close();
@@ -75,8 +80,8 @@ impl Engine {
 
     /// Whether all that this rank has sent would arrive if its process ended now.
     pub fn is_settled(&self) -> bool {
-        let gone = |rank: usize| self.peers[rank].gone_at.is_some();
-        let settled = |rank: usize| {
+        let gone = |rank: WorldRank| self.peers[rank].gone_at.is_some();
+        let settled = |rank: WorldRank| {
             gone(rank) || self.machine.channels[rank].is_settled() && self.is_control_settled(rank)
         };
         self.others().all(settled) && !self.has_forwarded_under_way()
@@ -90,6 +95,7 @@ impl Engine {
         self.phase = Phase::Closing {
             since: self.now,
             announced: false,
+            stranded: false,
         };
         self.ending.get_or_insert_with(|| {
             let cause = format!("rank {} has closed the job", self.settings.rank);
@@ -105,6 +111,7 @@ impl Engine {
         let Phase::Closing {
             since,
             announced: false,
+            stranded,
         } = self.phase
         else {
             return;
@@ -113,36 +120,38 @@ impl Engine {
         if is_patient && self.has_forwarded_under_way() {
             return;
         }
-        let is_neighbour = |rank: &usize| self.machine.channels[*rank].has_cables_open();
+        let is_neighbour = |rank: &WorldRank| self.machine.channels[*rank].has_cables_open();
         let (neighbours, distant): (Vec<_>, Vec<_>) = self.others().partition(is_neighbour);
         self.say_leaving(&distant);
-        let needs_cables = |&rank: &usize| self.has_cable_path(rank) && self.may_answer(rank);
+        let needs_cables = |&rank: &WorldRank| self.has_cable_path(rank) && self.may_answer(rank);
         if self.now - since >= DISTANT_CLOSE_ACKS || !distant.iter().any(needs_cables) {
             self.phase = Phase::Closing {
                 since,
                 announced: true,
+                stranded,
             };
             self.say_leaving(&neighbours);
         }
         self.part_with_departed_ranks();
     }
 
-    fn say_leaving(&mut self, ranks: &[usize]) {
+    fn say_leaving(&mut self, ranks: &[WorldRank]) {
+        let mut history = None;
         for &rank in ranks {
             let peer = &mut self.peers[rank];
             if peer.parted_at.is_some() || std::mem::replace(&mut peer.told_leaving, true) {
                 continue;
             }
-            let call_runs = (self.latest_groups()).flat_map(|group| group.history.call_runs());
-            let call_history = Control::CallHistory(call_runs.collect());
+            let groups = || (self.latest_groups()).flat_map(|group| group.history.call_runs());
+            let history = history.get_or_insert_with(|| Control::CallHistory(groups().collect()));
             let (messages, status) = (self.machine.channels[rank].sent_messages, self.status());
-            self.machine.outbox.tell(rank, call_history);
+            self.machine.outbox.tell(rank, history.clone());
             (self.machine.outbox).tell(rank, Control::Leaving { messages, status });
         }
     }
 
     /// Whether a rank's close ack is still worth waiting for.
-    fn may_answer(&self, rank: usize) -> bool {
+    fn may_answer(&self, rank: WorldRank) -> bool {
         let peer = &self.peers[rank];
         let is_mute = self.failure().is_some() && self.silent_for(rank) >= self.close_limit() / 5;
         // The network may be back in time for messages that it still lacks.
@@ -166,7 +175,7 @@ impl Engine {
 
     /// Whether somebody's closing waits on this engine, which should then tick as often as it can.
     pub fn is_draining(&self) -> bool {
-        let parting = |rank: usize| {
+        let parting = |rank: WorldRank| {
             let peer = &self.peers[rank];
             match peer.parted_at {
                 Some(_) => self.machine.channels[rank].has_cables_open(),
@@ -189,7 +198,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn part(&mut self, rank: usize) {
+    pub(super) fn part(&mut self, rank: WorldRank) {
         // The close ack may need the very cables that are about to be emptied.
         self.transmit();
         let peer = &mut self.peers[rank];
@@ -200,12 +209,16 @@ impl Engine {
 
     pub(super) fn drain(&mut self) {
         self.announce_leaving();
-        let is_late = matches!(self.phase, Phase::Closing { since, .. } if self.now - since >= DISTANT_CLOSE_ACKS);
+        // A rank on the way may have frozen with our last messages.
+        if let Phase::Closing {
+            since, stranded, ..
+        } = &mut self.phase
+            && self.now - *since >= DISTANT_CLOSE_ACKS
+            && !std::mem::replace(stranded, true)
+        {
+            self.strand_all();
+        }
         for rank in self.others() {
-            // A rank on the way may have frozen with our last messages.
-            if is_late && !std::mem::replace(&mut self.peers[rank].given_up_forwarding, true) {
-                self.on_stranded(rank);
-            }
             // A close ack that was lost on a cable cannot be sent again, but the cable shows it.
             let is_awaited = self.peers[rank].told_leaving && self.peers[rank].parted_at.is_none();
             if is_awaited && self.is_deaf_to(rank) && self.machine.channels[rank].is_peer_closing()
@@ -233,7 +246,7 @@ impl Engine {
         {
             self.phase = Phase::Closed;
             self.machine.workers = None;
-            for channel in &mut self.machine.channels {
+            for channel in self.machine.channels.iter_mut() {
                 channel.abandon();
             }
         }

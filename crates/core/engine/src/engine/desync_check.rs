@@ -5,28 +5,29 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Engine;
-use crate::call::{Record, Signature};
+use crate::call::{Label, Record};
 use crate::control::{Control, GroupMark};
 use crate::failure::{Failure, FailureKind, partitions, rank_list};
 use crate::group::Group;
 use crate::history::CallRun;
 use crate::limits::DESYNC_CHECK;
+use crate::rank::WorldRank;
 
 const NEXT: &str = "make every rank of a group call the same collectives, with the same sizes and types, in the same order";
 
 pub(super) struct DesyncCheck {
     group: u64,
-    members: Vec<usize>,
+    members: Vec<WorldRank>,
     /// The rank that was first seen to differ from us.
-    accused: usize,
+    accused: WorldRank,
     opened_at: Duration,
-    asked_at: Option<Duration>,
+    ask_at: Duration,
     /// What each rank called: call runs that do not overlap, by their first numbers.
-    calls: BTreeMap<usize, BTreeMap<u64, CallRun>>,
+    calls: BTreeMap<WorldRank, BTreeMap<u64, CallRun>>,
 }
 
 impl DesyncCheck {
-    fn note(&mut self, rank: usize, call_runs: impl IntoIterator<Item = impl Into<CallRun>>) {
+    fn note(&mut self, rank: WorldRank, call_runs: impl IntoIterator<Item = impl Into<CallRun>>) {
         let known = self.calls.entry(rank).or_default();
         for call_run in call_runs.into_iter().map(Into::into) {
             let CallRun { first, last } = call_run;
@@ -43,7 +44,7 @@ impl DesyncCheck {
     }
 
     /// The first call on which ranks differ, and its versions, the most common first.
-    fn dispute(&self) -> Option<Vec<(Record, Vec<usize>)>> {
+    fn dispute(&self) -> Option<Vec<(Record, Vec<WorldRank>)>> {
         // It begins one of the call runs that differ.
         let starts: BTreeSet<_> = self.calls.values().flat_map(BTreeMap::keys).collect();
         starts.into_iter().find_map(|&number| {
@@ -76,7 +77,8 @@ impl Engine {
 
     /// Our call `ours` has met a message from `peer` that belongs to another.
     #[cold]
-    pub(super) fn on_mismatch(&mut self, ours: Record, peer: usize, call: u32, theirs: Signature) {
+    pub(super) fn on_mismatch(&mut self, ours: Record, peer: WorldRank, label: Label) {
+        let (call, theirs) = label;
         if ours.signature.is_point_to_point() {
             let (name, own) = (self.name(peer), self.settings.rank);
             let sent = theirs.amount();
@@ -96,7 +98,7 @@ impl Engine {
     }
 
     /// Compares a rank's running hashes with ours. This sees calls in which nobody receives.
-    pub(super) fn compare_marks(&mut self, rank: usize) {
+    pub(super) fn compare_marks(&mut self, rank: WorldRank) {
         let mut marks = self.peers[rank].status.groups.iter();
         let disputed = marks.find(|mark| {
             let group = self.group_named(mark.group);
@@ -136,11 +138,12 @@ impl Engine {
             let unfinished = calls.find(|call| call.group == index && call.lane.is_none());
             let next = unfinished.map_or(group.history.calls() + 1, |call| call.record.number);
             group.members.iter().find_map(|member| {
-                let message = self.machine.channels[member.rank].front(member.streams[0])?;
+                let channel = &self.machine.channels[member.rank];
+                let (call, signature) = channel.front(member.streams[0])?.label;
                 let record = Record {
                     group: group.identity,
-                    number: widen(message.call, next),
-                    signature: message.signature,
+                    number: widen(call, next),
+                    signature,
                 };
                 (record.number < next).then_some((member.rank, record))
             })
@@ -150,7 +153,7 @@ impl Engine {
         }
     }
 
-    fn open_desync_check(&mut self, identity: u64, accused: usize, evidence: Option<Record>) {
+    fn open_desync_check(&mut self, identity: u64, accused: WorldRank, evidence: Option<Record>) {
         if self.desync_check.is_some() || self.failure().is_some() {
             return;
         }
@@ -160,27 +163,26 @@ impl Engine {
             members: group.members.iter().map(|member| member.rank).collect(),
             accused,
             opened_at: self.now,
-            asked_at: None,
+            ask_at: self.now,
             calls: BTreeMap::new(),
         };
         desync_check.note(self.settings.rank, group.history.call_runs());
         desync_check.note(accused, evidence);
         self.desync_check = Some(desync_check);
-        // The verdict shows every rank's last calls, which should include the disputed one.
+        // The failure shows every rank's last calls, which should include the disputed one.
         self.heartbeat();
         self.pursue_desync_check();
     }
 
-    pub(super) fn send_call_history(&mut self, to: usize, group: u64) {
+    pub(super) fn send_call_history(&mut self, to: WorldRank, group: u64) {
         let groups = self.group_named(group).into_iter();
-        let call_history =
-            Control::CallHistory(groups.flat_map(|it| it.history.call_runs()).collect());
+        let history = Control::CallHistory(groups.flat_map(|it| it.history.call_runs()).collect());
         let status = Control::Heartbeat(self.status());
         self.machine.outbox.tell(to, status);
-        self.machine.outbox.tell(to, call_history);
+        self.machine.outbox.tell(to, history);
     }
 
-    pub(super) fn on_call_history(&mut self, from: usize, call_runs: Vec<CallRun>) {
+    pub(super) fn on_call_history(&mut self, from: WorldRank, call_runs: Vec<CallRun>) {
         if let Some(desync_check) = &mut self.desync_check {
             desync_check.note(from, call_runs.iter().copied());
             self.pursue_desync_check();
@@ -190,12 +192,12 @@ impl Engine {
         }
     }
 
-    /// Gives a verdict once every member has made the disputed call, or time is up.
+    /// Fails the job once every member has made the disputed call, or time is up.
     pub(super) fn pursue_desync_check(&mut self) {
         let Some(mut desync_check) = self.desync_check.take() else {
             return;
         };
-        for (rank, peer) in self.peers.iter().enumerate() {
+        for (rank, peer) in self.peers.ranks().zip(&*self.peers) {
             desync_check.note(rank, peer.status.recent.iter().copied());
             desync_check.note(rank, peer.call_history.iter().copied());
         }
@@ -203,28 +205,21 @@ impl Engine {
         let heard: usize = versions.iter().map(|(_, ranks)| ranks.len()).sum();
         if heard >= desync_check.members.len() || self.now - desync_check.opened_at >= DESYNC_CHECK
         {
-            return self.fail(self.verdict(desync_check.accused, &versions));
+            return self.fail(self.diagnosis(desync_check.accused, &versions));
         }
-        if desync_check
-            .asked_at
-            .is_none_or(|at| self.now - at >= DESYNC_CHECK / 6)
-        {
-            desync_check.asked_at = Some(self.now);
+        if self.now >= desync_check.ask_at {
+            desync_check.ask_at = self.now + DESYNC_CHECK / 6;
             let group = desync_check.group;
-            for rank in self
-                .others()
-                .filter(|rank| desync_check.members.contains(rank))
-            {
-                self.machine
-                    .outbox
-                    .tell(rank, Control::DesyncCheck { group });
+            let is_member = |rank: &WorldRank| desync_check.members.contains(rank);
+            for rank in self.others().filter(is_member) {
+                (self.machine.outbox).tell(rank, Control::DesyncCheck { group });
             }
         }
         self.desync_check = Some(desync_check);
     }
 
-    fn verdict(&self, accused: usize, versions: &[(Record, Vec<usize>)]) -> Failure {
-        let (guilty, what) = match versions {
+    fn diagnosis(&self, accused: WorldRank, versions: &[(Record, Vec<WorldRank>)]) -> Failure {
+        let (blamed, what) = match versions {
             [(common, most), .., (odd, few)] => {
                 let (call, most) = (format!("it called {odd}"), rank_list(most));
                 (few[0], format!("{call}, but {most} called {common}"))
@@ -235,14 +230,13 @@ impl Engine {
                 (accused, what)
             }
         };
-        let cause = format!("{} is out of step: {what}", self.name(guilty));
-        let mut failure = Failure::new(FailureKind::OutOfStep, Some(guilty), cause, NEXT);
+        let cause = format!("{} is out of step: {what}", self.name(blamed));
+        let mut failure = Failure::new(FailureKind::OutOfStep, Some(blamed), cause, NEXT);
         // The first line tells the whole story only when one rank stands against the rest.
         if versions.len() > 2 || versions.get(1).is_some_and(|(_, few)| few.len() > 1) {
-            let line = |(call, ranks): &(Record, Vec<usize>)| {
-                format!("{} called {call}", rank_list(ranks))
-            };
-            failure.details = versions.iter().map(line).collect();
+            for (call, ranks) in versions {
+                failure.add_detail(format_args!("{} called {call}", rank_list(ranks)));
+            }
         }
         failure
     }

@@ -19,6 +19,7 @@ use crate::failure::Failure;
 use crate::group::{Group, GroupId};
 use crate::limits::RECORDER_CALLS;
 use crate::link::Link;
+use crate::rank::{GroupRank, PerRank, WorldRank};
 use crate::router::Router;
 use closing::Phase;
 use desync_check::DesyncCheck;
@@ -30,7 +31,7 @@ pub use status::{RankState, RankView};
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// This rank.
-    pub rank: usize,
+    pub rank: WorldRank,
     /// Each rank's host, for messages; empty if not worth naming.
     pub hosts: Vec<String>,
     /// The declared cables.
@@ -54,14 +55,14 @@ struct Call {
     serial: u64,
     group: usize,
     /// Calls of one group and lane run one after another.
-    lane: Option<(Kind, usize)>,
+    lane: Option<(Kind, GroupRank)>,
     queued: bool,
     /// Whether the program is waiting for it, and not computing meanwhile.
     awaited: bool,
     record: Record,
     /// For how long the program has waited for it.
     waited: Duration,
-    blocked_on: Option<usize>,
+    blocked_on: Option<WorldRank>,
     run: Run,
 }
 
@@ -77,7 +78,7 @@ pub struct Engine {
     /// The calls that ended inside [`Self::start`].
     fast_path_calls: u64,
     recorder: [Record; RECORDER_CALLS],
-    peers: Vec<Peer>,
+    peers: PerRank<Peer>,
     network: Network,
     phase: Phase,
     /// What calls fail with: set by the first failure, or by closing.
@@ -106,13 +107,11 @@ unsafe impl Send for Engine {}
 impl Engine {
     /// An engine with no links, at time zero.
     pub fn new(settings: Settings) -> Self {
-        let ranks = 0..settings.cabling.ranks();
-        let cabled = ranks
-            .clone()
-            .any(|peer| settings.cabling.cables(settings.rank, peer) > 0);
-        let channel = |peer| Channel::new(settings.rank, peer, ranks.end, cabled);
-        let mut channels: Vec<_> = ranks.clone().map(channel).collect();
-        let router = Router::new(settings.rank, settings.cabling.clone(), &mut channels);
+        let (rank, size) = (settings.rank, settings.cabling.ranks());
+        let cabled = settings.cabling.neighbours(rank.0) != 0;
+        let channel = |peer| Channel::new(rank, WorldRank(peer), size, cabled);
+        let mut channels = (0..size).map(channel).collect();
+        let router = Router::new(rank, settings.cabling.clone(), &mut channels);
         let mut engine = Self {
             machine: Machine::new(channels, router, settings.checksum),
             settings,
@@ -122,7 +121,7 @@ impl Engine {
             serial: 0,
             fast_path_calls: 0,
             recorder: Default::default(),
-            peers: ranks.map(|_| Peer::default()).collect(),
+            peers: (0..size).map(|_| Peer::default()).collect(),
             network: Network::default(),
             phase: Phase::Running,
             ending: None,
@@ -146,11 +145,11 @@ impl Engine {
         assert_eq!(self.serial, 0, "costs are set before the first call");
         self.costs = costs;
         self.groups.clear();
-        self.add_group(0, &(0..self.peers.len()).collect::<Vec<_>>());
+        self.add_group(0, &Vec::from_iter(self.peers.ranks()));
     }
 
     /// Adds a link to a peer: its cables in the pair's order, and then at most one other.
-    pub fn attach(&mut self, peer: usize, path: Path, link: Box<dyn Link>) {
+    pub fn attach(&mut self, peer: WorldRank, path: Path, link: Box<dyn Link>) {
         self.machine.channels[peer].attach(path, link);
     }
 
@@ -159,12 +158,11 @@ impl Engine {
         self.machine.workers = Some(workers);
     }
 
-    fn add_group(&mut self, identity: u64, ranks: &[usize]) -> GroupId {
-        let own = ranks.iter().position(|&rank| rank == self.settings.rank);
+    fn add_group(&mut self, identity: u64, ranks: &[WorldRank]) -> GroupId {
         let group = Group::new(
             identity,
             ranks,
-            own.expect("a rank is in its own groups"),
+            self.settings.rank,
             (&self.settings.cabling, self.costs),
             &mut self.machine.channels,
         );
@@ -184,7 +182,7 @@ impl Engine {
         parent: GroupId,
         split: CallId,
         color: u32,
-        members: &[usize],
+        members: &[GroupRank],
     ) -> GroupId {
         let parent = self.groups[parent.0].as_ref().expect("a live group");
         let identity = mix(mix(parent.identity, split.number), color.into());
@@ -193,14 +191,14 @@ impl Engine {
     }
 
     /// A rank of a group, as a rank of the job.
-    pub fn world_rank(&self, group: GroupId, rank: usize) -> usize {
+    pub fn world_rank(&self, group: GroupId, rank: GroupRank) -> WorldRank {
         self.groups[group.0].as_ref().expect("a live group").members[rank].rank
     }
 
     /// Forgets a group that has no call under way.
     pub fn free(&mut self, group: GroupId) {
-        let members = self.groups[group.0].take().map(|group| group.members);
-        for member in members.into_iter().flatten() {
+        let group = self.groups[group.0].take();
+        for member in group.iter().flat_map(|group| &*group.members) {
             for stream in member.streams {
                 self.machine.channels[member.rank].forget(stream);
             }
@@ -235,14 +233,14 @@ impl Engine {
         numbered(self);
         let group = self.groups[id.0].as_mut().expect("a live group");
         let is_alone = self.calls.is_empty() && self.desync_check.is_none();
-        let short = if is_alone && group.offers_fast_path(request, record.signature) {
+        let fast = if is_alone && group.offers_fast_path(request, record.signature) {
             let buffers = (request.input, request.output);
             // SAFETY: the caller gives the buffers.
             unsafe { (group.fast_path).run(record.number, buffers, polls, &mut self.machine) }
         } else {
             Err(Resume::default())
         };
-        match short {
+        match fast {
             Ok(()) => self.fast_path_calls += 1,
             Err(resume) => self.enlist(id, request, record, resume),
         }
@@ -314,13 +312,9 @@ impl Engine {
                     call.blocked_on = Some(peer);
                     awaits_router |= self.machine.channels[peer].is_forwarded();
                 }
-                Err(Halt::Mismatch {
-                    peer,
-                    call: number,
-                    signature,
-                }) => {
+                Err(Halt::Mismatch(peer, theirs)) => {
                     let ours = call.record;
-                    self.on_mismatch(ours, peer, number, signature);
+                    self.on_mismatch(ours, peer, theirs);
                     break;
                 }
             }
@@ -361,7 +355,7 @@ impl Engine {
     /// Serves the links that no call is polling: takes messages in, returns credit,
     /// and sends lost messages again. A caller that has waited a while does this.
     pub fn sweep(&mut self) {
-        for channel in &mut self.machine.channels {
+        for channel in self.machine.channels.iter_mut() {
             channel.sweep(&mut self.machine.outbox);
         }
     }
@@ -402,8 +396,14 @@ impl Engine {
     /// The identity of the group of the call started last, and that call's number within it.
     #[inline]
     pub fn latest_call(&self) -> (u64, u64) {
-        let record = &self.recorder[self.serial as usize % RECORDER_CALLS];
+        let record = self.recorded(self.serial);
         (record.group, record.number)
+    }
+
+    /// One of the latest calls, by its serial number.
+    #[inline]
+    fn recorded(&self, serial: u64) -> Record {
+        self.recorder[serial as usize % RECORDER_CALLS]
     }
 
     /// The bytes sent so far, by peer and path.

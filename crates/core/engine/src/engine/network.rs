@@ -7,13 +7,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use boltmesh_schedule::members;
-
 use super::Engine;
 use crate::control::Control;
 use crate::control_stream::{Carrier, ControlStream, Segment};
 use crate::header::Envelope;
 use crate::limits::{DEATH_GRACE, FLOODING, HEARTBEAT, OUTAGE_WARNING};
+use crate::rank::{WorldRank, ranks_in};
 use crate::router::Packet;
 
 /// How one other rank is reached.
@@ -52,7 +51,7 @@ impl Contact {
 pub(super) struct Network {
     datagrams_sent: u64,
     /// By source and destination, the number of the latest datagram that came through.
-    seen: BTreeMap<(usize, usize), u64>,
+    seen: BTreeMap<(WorldRank, WorldRank), u64>,
     outage_since: Option<Duration>,
     said_outage: bool,
     warning: Option<String>,
@@ -60,7 +59,7 @@ pub(super) struct Network {
 
 impl Engine {
     /// The next segment to send over the network, and to which rank.
-    pub fn next_segment(&mut self) -> Option<(usize, Vec<u8>)> {
+    pub fn next_segment(&mut self) -> Option<(WorldRank, Vec<u8>)> {
         if self.machine.outbox.segments.is_empty() {
             self.take_datagrams();
             self.transmit();
@@ -69,8 +68,8 @@ impl Engine {
     }
 
     /// Takes a segment that came over the network. Whatever it holds, it cannot cause a panic.
-    pub fn on_segment(&mut self, from: usize, bytes: &[u8]) {
-        if self.others().any(|rank| rank == from) {
+    pub fn on_segment(&mut self, from: WorldRank, bytes: &[u8]) {
+        if self.is_other(from) {
             let contact = &mut self.peers[from].contact;
             (contact.heard_over_network_at, contact.cables_only) = (self.now, None);
             self.receive(from, bytes);
@@ -78,7 +77,7 @@ impl Engine {
     }
 
     /// The far end has closed or reset the control connection to a rank.
-    pub fn on_disconnect(&mut self, rank: usize) {
+    pub fn on_disconnect(&mut self, rank: WorldRank) {
         let contact = &self.peers[rank].contact;
         // A kernel also resets a connection that timed out during an outage.
         if contact.is_cables_only() || contact.is_deaf_to_us && self.has_cable_path(rank) {
@@ -90,7 +89,7 @@ impl Engine {
     }
 
     /// The control connection to a rank has failed for a reason that may not be that rank's.
-    pub fn on_network_error(&mut self, rank: usize) {
+    pub fn on_network_error(&mut self, rank: WorldRank) {
         let has_path = self.has_cable_path(rank);
         let peer = &mut self.peers[rank];
         peer.contact.disconnected = true;
@@ -104,17 +103,17 @@ impl Engine {
         self.network.warning.take()
     }
 
-    pub(super) fn has_cable_path(&self, rank: usize) -> bool {
+    pub(super) fn has_cable_path(&self, rank: WorldRank) -> bool {
         self.machine.router.has_path(rank)
     }
 
-    pub(super) fn is_deaf_to(&self, rank: usize) -> bool {
+    pub(super) fn is_deaf_to(&self, rank: WorldRank) -> bool {
         let contact = &self.peers[rank].contact;
         let limit = 2 * self.heartbeat_interval() + HEARTBEAT / 2;
         contact.disconnected || self.now - contact.heard_over_network_at > limit
     }
 
-    fn uses_cables(&self, rank: usize) -> bool {
+    fn uses_cables(&self, rank: WorldRank) -> bool {
         let peer = &self.peers[rank];
         (self.is_deaf_to(rank) || peer.contact.is_deaf_to_us)
             && peer.gone_at.is_none()
@@ -123,26 +122,26 @@ impl Engine {
     }
 
     /// Whether our control messages would reach a rank if this process ended now.
-    pub(super) fn is_control_settled(&self, rank: usize) -> bool {
+    pub(super) fn is_control_settled(&self, rank: WorldRank) -> bool {
         let contact = &self.peers[rank].contact;
         !contact.is_cables_only() || contact.stream.is_acknowledged()
     }
 
     /// The set of ranks that are heard over the cables alone.
     pub(super) fn cables_only(&self) -> u64 {
-        let is_down = |&rank: &usize| self.peers[rank].contact.is_network_down();
-        (self.others().filter(is_down)).fold(0, |set, rank| set | 1 << rank)
+        let is_down = |&rank: &WorldRank| self.peers[rank].contact.is_network_down();
+        (self.others().filter(is_down)).fold(0, |set, rank| set | rank.bit())
     }
 
     /// While the stream avoids a rank's connection, a few bytes show when it works again.
     pub(super) fn probe_network(&mut self) {
-        for rank in members(self.cables_only()) {
+        for rank in ranks_in(self.cables_only()) {
             let segment = self.peers[rank].contact.stream.acknowledgement(true);
             self.machine.outbox.segments.push_back((rank, segment));
         }
     }
 
-    fn receive(&mut self, from: usize, bytes: &[u8]) {
+    fn receive(&mut self, from: WorldRank, bytes: &[u8]) {
         let Some(segment) = Segment::decode(bytes) else {
             return self.machine.outbox.corrupt(from, "cannot be read");
         };
@@ -186,7 +185,7 @@ impl Engine {
             self.receive(from, &packet.payload);
         }
         // Or the neighbours would ask after their datagrams, in further datagrams.
-        for channel in &mut self.machine.channels {
+        for channel in self.machine.channels.iter_mut() {
             channel.flush_cables();
         }
     }
@@ -195,7 +194,7 @@ impl Engine {
         let machine = &mut self.machine;
         let hop = machine.router.next_hop(packet.envelope.to);
         if packet.is_flooded() || !machine.channels[hop].queue_datagram(packet) {
-            for channel in &mut machine.channels {
+            for channel in machine.channels.iter_mut() {
                 channel.flood(packet);
             }
         }
@@ -220,7 +219,7 @@ impl Engine {
         self.machine.send_datagrams();
     }
 
-    fn transmit_on_cables(&mut self, to: usize, deaf: bool) {
+    fn transmit_on_cables(&mut self, to: WorldRank, deaf: bool) {
         let (now, is_used) = (self.now, self.uses_cables(to));
         let contact = &mut self.peers[to].contact;
         if contact.stream.in_flight(Carrier::Cables) == 0 {
@@ -271,33 +270,35 @@ impl Engine {
         self.watch_outage();
     }
 
-    fn avoid_network(&mut self, rank: usize) {
+    fn avoid_network(&mut self, rank: WorldRank) {
         let machine = &mut self.machine;
         if machine.channels[rank].avoids_network() {
             return;
         }
         let strands = machine.channels[rank].give_up_connection();
-        (machine.router).avoid_network(rank, &mut machine.channels, &mut machine.outbox);
+        machine.router.avoid_network(rank);
+        machine.reroute();
         if strands {
             self.tell_all(&Control::ConnectionLost);
-            self.on_connection_lost();
+            self.strand_all();
         }
     }
 
-    pub(super) fn on_connection_lost(&mut self) {
+    /// Takes all that this rank has forwarded for lost.
+    pub(super) fn strand_all(&mut self) {
         self.others().for_each(|to| self.on_stranded(to));
     }
 
     fn watch_outage(&mut self) {
         let own = self.settings.rank;
         let present = self.others().filter(|&rank| !self.has_departed(rank));
-        let present = present.fold(1 << own, |set, rank| set | 1 << rank);
+        let present = present.fold(own.bit(), |set, rank| set | rank.bit());
         let ours = self.cables_only();
-        let unheard_by = |rank: usize| match rank == own {
+        let unheard_by = |rank: WorldRank| match rank == own {
             true => ours & present,
             false => self.peers[rank].status.cables_only & present,
         };
-        if members(present).all(|rank| unheard_by(rank) == 0) {
+        if ranks_in(present).all(|rank| unheard_by(rank) == 0) {
             (self.network.outage_since, self.network.said_outage) = (None, false);
             return;
         }
@@ -305,11 +306,11 @@ impl Engine {
         if self.now - since < OUTAGE_WARNING || self.network.said_outage || self.ending.is_some() {
             return;
         }
-        let is_alone = |&rank: &usize| {
-            let mut others = members(present & !(1 << rank));
-            unheard_by(rank).count_ones() > 1 && others.all(|it| unheard_by(it) & !(1 << rank) == 0)
+        let is_alone = |&rank: &WorldRank| {
+            let mut others = ranks_in(present & !rank.bit());
+            unheard_by(rank).count_ones() > 1 && others.all(|it| unheard_by(it) & !rank.bit() == 0)
         };
-        let what = match members(present).find(is_alone) {
+        let what = match ranks_in(present).find(is_alone) {
             Some(rank) => format!("{} has lost the network", self.name(rank)),
             None => "the network between the ranks is down".into(),
         };

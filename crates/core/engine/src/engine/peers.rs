@@ -8,6 +8,7 @@ use super::{Engine, Phase};
 use crate::control::{Control, Status};
 use crate::history::CallRun;
 use crate::limits::HEARTBEAT;
+use crate::rank::WorldRank;
 
 #[derive(Default)]
 pub(super) struct Peer {
@@ -25,8 +26,6 @@ pub(super) struct Peer {
     pub parted_at: Option<Duration>,
     /// Whether it has been told that this rank is leaving.
     pub told_leaving: bool,
-    /// Whether what was forwarded to it has been taken for lost, as this rank closes.
-    pub given_up_forwarding: bool,
     pub said_slow: bool,
     pub said_silent: bool,
     /// The last that it gave before leaving.
@@ -34,13 +33,24 @@ pub(super) struct Peer {
     notes: VecDeque<Vec<u8>>,
 }
 
+impl Peer {
+    pub fn has_said_goodbye(&self) -> bool {
+        self.status.finishing || self.leaving.is_some()
+    }
+}
+
 /// More set-up notes than any link has unread at once.
 const MAX_NOTES: usize = 256;
 
 impl Engine {
-    pub(super) fn others(&self) -> impl Iterator<Item = usize> + use<> {
+    pub(super) fn others(&self) -> impl Iterator<Item = WorldRank> + use<> {
         let own = self.settings.rank;
-        (0..self.peers.len()).filter(move |&rank| rank != own)
+        self.peers.ranks().filter(move |&rank| rank != own)
+    }
+
+    /// Whether a number from the wire is that of another rank.
+    pub(super) fn is_other(&self, rank: WorldRank) -> bool {
+        rank != self.settings.rank && rank.0 < self.peers.len()
     }
 
     /// Tells every rank that still listens.
@@ -52,7 +62,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn silent_for(&self, rank: usize) -> Duration {
+    pub(super) fn silent_for(&self, rank: WorldRank) -> Duration {
         self.now - self.peers[rank].heard_at
     }
 
@@ -73,7 +83,7 @@ impl Engine {
             call.waited += passed;
         }
         let idle = self.calls.is_empty() || self.ending.is_some();
-        for (channel, peer) in self.machine.channels.iter_mut().zip(&mut self.peers) {
+        for (channel, peer) in self.machine.channels.iter_mut().zip(&mut *self.peers) {
             if idle {
                 channel.acknowledge(&mut self.machine.outbox);
             }
@@ -123,8 +133,8 @@ impl Engine {
     }
 
     /// Takes a message from another rank. Whatever it holds, it cannot cause a panic.
-    pub fn on_control(&mut self, from: usize, control: Control) {
-        if from == self.settings.rank || from >= self.peers.len() || self.is_closed() {
+    pub fn on_control(&mut self, from: WorldRank, control: Control) {
+        if !self.is_other(from) || self.is_closed() {
             return;
         }
         let (channel, outbox) = (&mut self.machine.channels[from], &mut self.machine.outbox);
@@ -139,7 +149,7 @@ impl Engine {
             Control::Retire { cable } => channel.on_retire(cable, outbox),
             Control::LinkDown { peer } => self.on_link_down(from, peer),
             Control::Stranded { to } => self.on_stranded(to),
-            Control::ConnectionLost => self.on_connection_lost(),
+            Control::ConnectionLost => self.strand_all(),
             Control::AskStream { stream } => {
                 self.machine.forward(true);
                 self.machine.channels[from].on_ask_stream(stream, &mut self.machine.outbox);
@@ -171,21 +181,21 @@ impl Engine {
         self.machine.forward(false);
     }
 
-    fn on_status(&mut self, from: usize, mut status: Status) {
+    fn on_status(&mut self, from: WorldRank, mut status: Status) {
         for wait in &mut status.waits {
-            wait.on = wait.on.filter(|&rank| rank < self.peers.len());
+            wait.on = wait.on.filter(|rank| rank.0 < self.peers.len());
         }
         self.peers[from].status = status;
         self.compare_marks(from);
     }
 
     /// Sends a set-up note.
-    pub fn send_note(&mut self, to: usize, note: Vec<u8>) {
+    pub fn send_note(&mut self, to: WorldRank, note: Vec<u8>) {
         self.machine.outbox.tell(to, Control::Note(note));
     }
 
     /// The oldest unread set-up note from a rank.
-    pub fn take_note(&mut self, from: usize) -> Option<Vec<u8>> {
+    pub fn take_note(&mut self, from: WorldRank) -> Option<Vec<u8>> {
         self.peers[from].notes.pop_front()
     }
 }

@@ -3,6 +3,7 @@
 use super::Engine;
 use crate::control::Control;
 use crate::header::Envelope;
+use crate::rank::WorldRank;
 
 impl Engine {
     /// Whether other ranks' messages have lately passed through this one, or its own are queued.
@@ -22,7 +23,7 @@ impl Engine {
     }
 
     /// Whether a rank neither passes messages on nor wants any.
-    pub(super) fn has_departed(&self, rank: usize) -> bool {
+    pub(super) fn has_departed(&self, rank: WorldRank) -> bool {
         let peer = &self.peers[rank];
         peer.leaving.is_some() || peer.parted_at.is_some() || peer.gone_at.is_some()
     }
@@ -51,13 +52,15 @@ impl Engine {
         let own = self.settings.rank;
         let mut departed = 0;
         for peer in self.others() {
-            departed |= u64::from(self.has_departed(peer)) << peer;
+            departed |= u64::from(self.has_departed(peer)) << peer.0;
             if self.machine.channels[peer].has_lost_its_cables() && self.cut([own, peer]) {
                 self.tell_all(&Control::LinkDown { peer });
             }
         }
-        let machine = &mut self.machine;
-        let stranded = (machine.router).avoid(departed, &mut machine.channels, &mut machine.outbox);
+        let Some(stranded) = self.machine.router.avoid(departed) else {
+            return;
+        };
+        self.machine.reroute();
         for Envelope { from, to } in stranded {
             if from == own {
                 self.on_stranded(to);
@@ -67,21 +70,23 @@ impl Engine {
         }
     }
 
-    fn cut(&mut self, pair: [usize; 2]) -> bool {
-        let machine = &mut self.machine;
-        (machine.router).cut(pair, &mut machine.channels, &mut machine.outbox)
+    fn cut(&mut self, pair: [WorldRank; 2]) -> bool {
+        let is_news = self.machine.router.cut(pair);
+        if is_news {
+            self.machine.reroute();
+        }
+        is_news
     }
 
-    pub(super) fn on_link_down(&mut self, from: usize, peer: usize) {
+    pub(super) fn on_link_down(&mut self, from: WorldRank, peer: WorldRank) {
         // Of our own cables we learn first hand.
-        if self.others().any(|rank| rank == peer) {
+        if self.is_other(peer) {
             self.cut([from, peer]);
         }
     }
 
-    pub(super) fn on_stranded(&mut self, to: usize) {
-        let is_wanted = self.others().any(|rank| rank == to) && !self.has_departed(to);
-        if is_wanted && self.failure().is_none() {
+    pub(super) fn on_stranded(&mut self, to: WorldRank) {
+        if self.is_other(to) && !self.has_departed(to) && self.failure().is_none() {
             self.machine.channels[to].on_stranded(&mut self.machine.outbox);
         }
     }

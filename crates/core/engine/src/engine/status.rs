@@ -9,6 +9,7 @@ use crate::control::{Status, Wait};
 use crate::failure::{partitions, rank_list};
 use crate::group::Group;
 use crate::limits::{IDLE_ELEMENTS, RECORDER_CALLS, STATUS_ENTRIES};
+use crate::rank::WorldRank;
 
 /// The calls of each rank that a failure shows.
 const CALLS_SHOWN: usize = 3;
@@ -63,10 +64,8 @@ impl Engine {
     }
 
     pub(super) fn note_activity(&mut self) {
-        let new_calls = (self.busy_seen.0 + 1..=self.serial)
-            .rev()
-            .take(RECORDER_CALLS);
-        let mut new_calls = new_calls.map(|at| self.recorder[at as usize % RECORDER_CALLS]);
+        let latest = (self.busy_seen.0 + 1..=self.serial).rev();
+        let mut new_calls = latest.take(RECORDER_CALLS).map(|at| self.recorded(at));
         if new_calls.any(|call| call.signature.count > IDLE_ELEMENTS) {
             self.busy_seen.1 = self.now;
         }
@@ -104,20 +103,15 @@ impl Engine {
             on: call.blocked_on,
         });
         let first = self.serial.saturating_sub(RECORDER_CALLS as u64) + 1;
-        let recent = (first..=self.serial).map(|at| self.recorder[at as usize % RECORDER_CALLS]);
-        let is_unsettled =
-            |rank: usize| !self.has_departed(rank) && !self.machine.channels[rank].is_settled();
+        let recent = (first..=self.serial).map(|at| self.recorded(at));
+        let channels = &self.machine.channels;
+        let is_unsettled = |rank| !self.has_departed(rank) && !channels[rank].is_settled();
         Status {
             groups: self.latest_groups().map(|it| it.history.mark()).collect(),
             waits: waits.collect(),
             still_ms: self.still().as_millis() as u64,
             idle_ms: (self.now - self.busy_seen.1).as_millis() as u64,
-            working_cables: self
-                .machine
-                .channels
-                .iter()
-                .map(Channel::working_cables)
-                .sum(),
+            working_cables: channels.iter().map(Channel::working_cables).sum(),
             memory_bytes: self.memory_bytes,
             finishing: self.finishing,
             unacked: self.has_unacked() || self.others().any(is_unsettled),
@@ -127,8 +121,8 @@ impl Engine {
     }
 
     /// Every rank as it seems from here, in rank order.
-    pub fn view(&self) -> Vec<RankView> {
-        let view = |rank: usize| {
+    pub fn view<Views: FromIterator<RankView>>(&self) -> Views {
+        let view = |rank: WorldRank| {
             let peer = &self.peers[rank];
             let own = rank == self.settings.rank;
             let status = if own {
@@ -148,7 +142,7 @@ impl Engine {
             } else {
                 RankState::InCall
             };
-            let cables = (0..self.peers.len()).map(|to| self.settings.cabling.cables(rank, to));
+            let cables = (0..self.peers.len()).map(|to| self.settings.cabling.cables(rank.0, to));
             RankView {
                 state,
                 silent_for,
@@ -156,16 +150,16 @@ impl Engine {
                 status,
             }
         };
-        (0..self.peers.len()).map(view).collect()
+        self.peers.ranks().map(view).collect()
     }
 
     /// The last calls of every rank, as lines for a failure.
     pub(super) fn recorder_lines(&self) -> Vec<String> {
-        let last_calls = self.view().into_iter().map(|view| {
+        let last_calls = self.view::<Vec<_>>().into_iter().map(|view| {
             let mut recent = view.status.recent;
             recent.split_off(recent.len().saturating_sub(CALLS_SHOWN))
         });
-        let partitions = partitions(last_calls.enumerate());
+        let partitions = partitions(self.peers.ranks().zip(last_calls));
         if partitions.iter().all(|(calls, _)| calls.is_empty()) {
             return Vec::new();
         }
@@ -183,23 +177,20 @@ impl Engine {
     }
 
     /// `rank 2 (studio-c)`.
-    pub(super) fn name(&self, rank: usize) -> String {
-        match self.settings.hosts.get(rank) {
+    pub(super) fn name(&self, rank: WorldRank) -> String {
+        match self.settings.hosts.get(rank.0) {
             Some(host) if !host.is_empty() => format!("rank {rank} ({host})"),
             _ => format!("rank {rank}"),
         }
     }
 
     /// `in all_reduce #7 (…)`: where this rank is, for a failure that concerns `rank`.
-    pub(super) fn whereabouts(&self, rank: usize) -> String {
+    pub(super) fn whereabouts(&self, rank: WorldRank) -> String {
         let waiting = self.calls.iter().find(|call| call.blocked_on == Some(rank));
         match waiting.or(self.calls.first()) {
             Some(call) => format!("in {}", call.record),
             None if self.serial == 0 => "before the first call".into(),
-            None => format!(
-                "after {}",
-                self.recorder[self.serial as usize % RECORDER_CALLS]
-            ),
+            None => format!("after {}", self.recorded(self.serial)),
         }
     }
 }

@@ -5,17 +5,18 @@ use std::time::Duration;
 use super::{Call, Engine, RankView};
 use crate::failure::{Failure, FailureKind, rank_list};
 use crate::limits::{DEATH_GRACE, FINISHING_GRACE, LAST_WORDS, SILENCE_WARNING, STATUS_ENTRIES};
+use crate::rank::{PerRank, WorldRank};
 
 impl Engine {
     pub(super) fn run_watchdog(&mut self) {
-        let verdict = self
+        let diagnosis = self
             .corruption()
             .or_else(|| self.death())
             .or_else(|| self.departure())
             .or_else(|| self.silence())
             .or_else(|| self.deadlock())
             .or_else(|| self.overdue());
-        match verdict {
+        match diagnosis {
             Some(failure) => self.fail(failure),
             None => {
                 self.mention_silent_rank();
@@ -25,24 +26,21 @@ impl Engine {
     }
 
     /// Whether a rank has ended in good order, and all that it sent is here.
-    pub(super) fn has_left(&self, rank: usize) -> bool {
+    pub(super) fn has_left(&self, rank: WorldRank) -> bool {
         let peer = &self.peers[rank];
         let quietly = peer.gone_at.is_some_and(|at| self.now - at >= LAST_WORDS);
-        peer.parted_at.is_some() || quietly && (peer.status.finishing || peer.leaving.is_some())
+        peer.parted_at.is_some() || quietly && peer.has_said_goodbye()
     }
 
-    fn blame(&self, kind: FailureKind, rank: usize, what: &str, next: &str) -> Failure {
+    fn blame(&self, kind: FailureKind, rank: WorldRank, what: &str, next: &str) -> Failure {
         let cause = format!("{} {what}, {}", self.name(rank), self.whereabouts(rank));
         let mut failure = Failure::new(kind, Some(rank), cause, next);
-        let view = self.view();
-        let waiting = (0..view.len()).filter(|&other| other != rank);
-        let waiting: Vec<_> = waiting
-            .filter(|&other| chain(&view, other).contains(&rank))
-            .collect();
+        let view: PerRank<_> = self.view();
+        let waits = |&other: &WorldRank| other != rank && chain(&view, other).contains(&rank);
+        let waiting: Vec<_> = view.ranks().filter(waits).collect();
         if !waiting.is_empty() {
             let verb = if waiting.len() == 1 { "is" } else { "are" };
-            let line = format!("{} {verb} waiting for it", rank_list(&waiting));
-            failure.details.push(line);
+            failure.add_detail(format!("{} {verb} waiting for it", rank_list(&waiting)));
         }
         failure
     }
@@ -58,19 +56,13 @@ impl Engine {
     }
 
     fn death(&self) -> Option<Failure> {
-        let died_at = |rank: usize| {
+        let died_at = |rank: WorldRank| {
             let peer = &self.peers[rank];
-            let orderly = peer.status.finishing || peer.leaving.is_some();
-            peer.gone_at.filter(|_| !orderly)
+            peer.gone_at.filter(|_| !peer.has_said_goodbye())
         };
-        let dead = self
-            .others()
-            .filter_map(|rank| Some((died_at(rank)?, rank)));
-        let (at, first) = dead.min()?;
-        let mut awaited = self
-            .calls
-            .iter()
-            .filter_map(|call| died_at(call.blocked_on?));
+        let death = |rank| Some((died_at(rank)?, rank));
+        let (at, first) = self.others().filter_map(death).min()?;
+        let mut awaited = (self.calls.iter()).filter_map(|call| died_at(call.blocked_on?));
         let needed = awaited.any(|at| self.now - at >= LAST_WORDS);
         (needed || !self.finishing && self.now - at >= DEATH_GRACE).then(|| {
             self.blame(
@@ -96,8 +88,8 @@ impl Engine {
     }
 
     /// A rank that has ended, and without which the call cannot finish.
-    fn departed_and_needed(&self, call: &Call) -> Option<usize> {
-        let lingers = |rank: usize| {
+    fn departed_and_needed(&self, call: &Call) -> Option<WorldRank> {
+        let lingers = |rank: WorldRank| {
             let status = &self.peers[rank].status;
             let idle = Duration::from_millis(status.still_ms).min(self.still());
             status.finishing
@@ -126,7 +118,7 @@ impl Engine {
 
     /// Whether a rank should be heard from. Without the network, no word comes of a rank's `_exit`,
     /// or from beyond a rank that has left; then only a call that needs it minds its silence.
-    fn is_expected(&self, rank: usize) -> bool {
+    fn is_expected(&self, rank: WorldRank) -> bool {
         let peer = &self.peers[rank];
         let is_excused = peer.contact.is_cables_only()
             && (peer.status.finishing || self.machine.router.has_lost_path(rank))
@@ -141,12 +133,12 @@ impl Engine {
         if longest < timeout {
             return None;
         }
-        let is_silent = |rank: &usize| self.silent_for(*rank) + timeout / 4 >= longest;
+        let is_silent = |rank: &WorldRank| self.silent_for(*rank) + timeout / 4 >= longest;
         let (silent, mut heard): (Vec<_>, Vec<_>) = expected().partition(is_silent);
-        let is_cabled = |one, other| self.settings.cabling.cables(one, other) > 0;
+        let is_cabled = |WorldRank(i), WorldRank(j)| self.settings.cabling.cables(i, j) > 0;
         // Those that this rank heard first hand, over a cable or a network that worked for others.
-        let is_source = |&rank: &usize| {
-            let is_online = self.peers[rank].status.cables_only & !(1 << own) == 0;
+        let is_source = |&rank: &WorldRank| {
+            let is_online = self.peers[rank].status.cables_only & !own.bit() == 0;
             is_cabled(own, rank) || is_online && self.machine.channels[rank].has_connection()
         };
         let hears_nobody = expected().all(|rank| self.silent_for(rank) >= timeout / 2);
@@ -176,8 +168,7 @@ impl Engine {
             "see whether that Mac is asleep, frozen or cut off: boltmesh doctor --hostfile FILE",
         );
         if is_in_doubt {
-            let line = "this rank hears no other, so it may be the one that is cut off";
-            failure.details.push(line.into());
+            failure.add_detail("this rank hears no other, so it may be the one that is cut off");
         }
         Some(failure)
     }
@@ -188,13 +179,13 @@ impl Engine {
             return None;
         }
         // The largest set of ranks whose every call has long waited for a rank of the set.
-        let view = self.view();
+        let view: PerRank<_> = self.view();
         let has_stood = |view: &RankView| {
             Duration::from_millis(view.status.still_ms) >= timeout
                 && (1..STATUS_ENTRIES).contains(&view.status.waits.len())
         };
-        let mut stuck: Vec<bool> = view.iter().map(has_stood).collect();
-        while let Some(free) = (0..view.len()).find(|&rank| {
+        let mut stuck: PerRank<bool> = view.iter().map(has_stood).collect();
+        while let Some(free) = view.ranks().find(|&rank| {
             let mut waits = view[rank].status.waits.iter();
             stuck[rank] && waits.any(|wait| wait.on.is_none_or(|on| !stuck[on]))
         }) {
@@ -223,12 +214,9 @@ impl Engine {
             "make one of these ranks send first; a send of over 2 MiB also waits for its receive",
         );
         for (at, &rank) in cycle.iter().enumerate() {
-            let (on, call) = (
-                cycle[(at + 1) % cycle.len()],
-                view[rank].status.waits[0].call,
-            );
-            let line = format!("rank {rank} waits for rank {on}, in {call}");
-            failure.details.push(line);
+            let on = cycle[(at + 1) % cycle.len()];
+            let call = view[rank].status.waits[0].call;
+            failure.add_detail(format!("rank {rank} waits for rank {on}, in {call}"));
         }
         Some(failure)
     }
@@ -248,7 +236,7 @@ impl Engine {
 
     /// Metal may end this rank before the time-out does, and the cause should be on record by then.
     fn mention_silent_rank(&mut self) {
-        let is_due = |&rank: &usize| {
+        let is_due = |&rank: &WorldRank| {
             !self.peers[rank].said_silent
                 && self.silent_for(rank) >= SILENCE_WARNING
                 && self.is_expected(rank)
@@ -271,9 +259,9 @@ impl Engine {
     }
 
     fn mention_slow_rank(&mut self) {
-        let patience = 2 * self.settings.timeout;
+        let limit = 2 * self.settings.timeout;
         // As a wait ends, a rank that is already through can look like a second slow one.
-        if !self.is_waiting() || self.still() < patience || self.slow_at == Some(self.work) {
+        if !self.is_waiting() || self.still() < limit || self.slow_at == Some(self.work) {
             return;
         }
         let (own, view) = (self.settings.rank, self.view());
@@ -281,7 +269,7 @@ impl Engine {
         if view[slow].status.waits.is_empty() {
             let text = format!(
                 "rank {own} has waited {} for {}, {}; it is alive, so the wait goes on",
-                seconds(patience),
+                seconds(limit),
                 self.name(slow),
                 self.whereabouts(slow),
             );
@@ -293,7 +281,7 @@ impl Engine {
 }
 
 /// `rank`, the rank that it waits for, and so on, until one waits for nobody new.
-fn chain(view: &[RankView], mut rank: usize) -> Vec<usize> {
+fn chain(view: &PerRank<RankView>, mut rank: WorldRank) -> Vec<WorldRank> {
     let mut chain = vec![rank];
     while let Some(next) = view[rank].status.waits.iter().find_map(|wait| wait.on)
         && !chain.contains(&next)

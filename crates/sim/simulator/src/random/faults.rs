@@ -5,10 +5,9 @@ use boltmesh_engine::limits::WINDOW_BYTES;
 use boltmesh_reduce::{DType, Op};
 use fastrand::Rng;
 
-use super::program::has_root;
 use super::{pick, spread};
+use crate::judge::FatalFault;
 use crate::script::{Action, Call, Ending, Fault, LinkFault, Script, wires};
-use crate::verdict::FatalFault;
 use crate::{MS, SECOND, US};
 
 /// A rank, one of its threads, and an index into that thread's actions.
@@ -170,11 +169,7 @@ impl Injector<'_> {
 
     /// The id from which a program is changed, and the first that no call has.
     fn some_id(&mut self) -> (usize, usize) {
-        let end = self
-            .script
-            .calls()
-            .map(|call| call.id + 1)
-            .fold(0, usize::max);
+        let end = self.script.next_id();
         (self.rng.usize(..=end), end)
     }
 
@@ -193,17 +188,7 @@ impl Injector<'_> {
     fn interpose(&mut self, shares: &[(usize, Kind, usize)], count: usize) -> usize {
         let (place, id) = self.some_id();
         for &(rank, kind, peer) in shares {
-            let call = Call {
-                id,
-                group: 0,
-                kind,
-                op: None,
-                dtype: DType::U8,
-                peer,
-                count,
-                in_place: false,
-                whole: false,
-            };
+            let call = Call::new(id, kind, peer, count);
             let at = before(&self.script.programs[rank].threads[0], place);
             self.insert((rank, 0, at), Action::Call(call));
         }
@@ -277,7 +262,7 @@ impl Injector<'_> {
                 self.thread(spot)[spot.2 + 1] = Action::Call(call);
                 call = next;
             }
-            (1 | 2, _) if has_root(call.kind) => {
+            (1 | 2, _) if call.kind.has_root() => {
                 call.peer = (call.peer + self.rng.usize(1..size)) % size;
             }
             (2 | 3, _) if call.op.is_some() => {

@@ -2,48 +2,40 @@
 
 use boltmesh_engine::Kind;
 use boltmesh_engine::limits::{TICK, WINDOW_BYTES};
-use boltmesh_reduce::{DType, Op};
 use boltmesh_schedule::{Costs, Graph};
 use fastrand::Rng;
 
 use super::{faults, pick, setting, spread};
+use crate::judge::{FatalFault, judge};
 use crate::script::{Action, Call, Ending, Script};
-use crate::verdict::{FatalFault, judge};
 use crate::world::{self, History};
 use crate::{MS, Ns, US};
 
 const SEEDS: u64 = 100;
 
-pub(super) fn call(script: &Script, kind: Kind, count: usize) -> Call {
-    Call {
-        id: script.calls().map(|call| call.id + 1).fold(0, usize::max),
-        group: 0,
-        kind,
-        op: (kind == Kind::AllReduce).then_some(Op::Sum),
-        dtype: DType::U8,
-        peer: 0,
-        count,
-        in_place: false,
-        whole: true,
+/// Has every rank make a sum and, with `stay`, keep out of other calls until all have finished it.
+pub(super) fn add_sum(script: &mut Script, bytes: usize, stay: bool) {
+    let sum = Call::new(script.next_id(), Kind::AllReduce, 0, bytes);
+    script.push_all(&[Action::Call(sum)]);
+    if stay {
+        stay_for(script, sum.id);
     }
 }
 
 /// Adds a send and its receive to one thread of each rank, and returns their id.
 fn transfer(script: &mut Script, thread: usize, (from, to): (usize, usize), bytes: usize) -> usize {
-    let call = call(script, Kind::Send, bytes);
+    let id = script.next_id();
     for (kind, own, peer) in [(Kind::Send, from, to), (Kind::Recv, to, from)] {
         let threads = &mut script.programs[own].threads;
         threads.resize(threads.len().max(thread + 1), Vec::new());
-        threads[thread].push(Action::Call(Call { kind, peer, ..call }));
+        threads[thread].push(Action::Call(Call::new(id, kind, peer, bytes)));
     }
-    call.id
+    id
 }
 
 /// Keeps every rank in the job, and outside any call, until this one has ended.
 fn stay_for(script: &mut Script, id: usize) {
-    for program in &mut script.programs {
-        program.threads[0].push(Action::ComputeUntilDone(id));
-    }
+    script.push_all(&[Action::ComputeUntilDone(id)]);
 }
 
 pub(super) fn run(script: &Script, fatal_fault: &FatalFault, seed: u64) -> History {
@@ -126,10 +118,7 @@ fn crossing_transfers_and_collectives_end_rightly_under_faults() {
         let rng = &mut Rng::with_seed(seed);
         let mut script = sparse_script(rng);
         let ranks = script.graph.ranks();
-        let sum = call(&script, Kind::AllReduce, spread(rng, 1 << 20) as usize);
-        for program in &mut script.programs {
-            program.threads[0].push(Action::Call(sum));
-        }
+        add_sum(&mut script, spread(rng, 1 << 20) as usize, false);
         for from in 0..ranks {
             let (to, bytes) = ((from + 2) % ranks, spread(rng, 2 * WINDOW_BYTES as u64));
             // In a ring of four the opposite rank's thread has these two lanes already.

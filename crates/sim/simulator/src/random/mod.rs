@@ -1,4 +1,4 @@
-//! From a seed to a job, its faults, and a verdict on how it ended.
+//! From a seed to a job, its faults, and a check of how it ended.
 
 mod faults;
 #[cfg(test)]
@@ -18,8 +18,8 @@ use boltmesh_schedule::Graph;
 use fastrand::Rng;
 
 use crate::buffers::may_round;
+use crate::judge::{FatalFault, judge};
 use crate::script::Script;
-use crate::verdict::{self, FatalFault};
 use crate::{mix, world};
 
 /// How a job ended, rightly.
@@ -86,12 +86,12 @@ fn trial(
             ..script.clone()
         };
         log(&format!(
-            "{settings:?}\nwires: {wires:?}\ndoom: {fatal_fault:?}"
+            "{settings:?}\nwires: {wires:?}\nfatal fault: {fatal_fault:?}"
         ));
     }
-    let judge = AssertUnwindSafe(|| {
+    let run = AssertUnwindSafe(|| {
         let history = world::run(&script, log.map(|log| log as _))?;
-        verdict::judge(&script, &history, &fatal_fault)?;
+        judge(&script, &history, &fatal_fault)?;
         if faulty
             && !fatal_fault.changes_calls()
             && clean.calls().any(|call| may_round(&clean, call))
@@ -114,7 +114,7 @@ fn trial(
             trace: net.time.trace,
         })
     });
-    catch_unwind(judge).unwrap_or_else(|_| Err("it panicked".into()))
+    catch_unwind(run).unwrap_or_else(|_| Err("it panicked".into()))
 }
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {

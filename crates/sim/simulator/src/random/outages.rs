@@ -1,12 +1,12 @@
 //! Tests of jobs whose network fails, and of what their ranks say.
 
-use boltmesh_engine::{FailureKind, Kind};
+use boltmesh_engine::{FailureKind, WorldRank};
 use boltmesh_schedule::Graph;
 
-use super::forwarding::{call, run};
+use super::forwarding::{add_sum, run};
+use crate::judge::FatalFault;
 use crate::net::Outage;
 use crate::script::{Action, Fault, LinkFault, Script, wires};
-use crate::verdict::FatalFault;
 use crate::{Ns, SECOND};
 
 fn graphs() -> [Graph; 4] {
@@ -28,11 +28,8 @@ fn job(graph: Graph, side: Option<u64>, lasts: Ns, pauses: &[Ns]) -> Script {
     };
     script.programs[0].threads[0].push(Action::Arm(0, Fault::Outage(outage)));
     for &pause in pauses {
-        let sum = call(&script, Kind::AllReduce, 14 << 10);
-        for program in &mut script.programs {
-            let actions = [Action::Call(sum), Action::ComputeUntilDone(sum.id)];
-            program.threads[0].extend([Action::Compute(pause)].into_iter().chain(actions));
-        }
+        script.push_all(&[Action::Compute(pause)]);
+        add_sum(&mut script, 14 << 10, true);
     }
     script
 }
@@ -94,10 +91,8 @@ fn every_rank_names_the_one_that_is_cut_off() {
             }
             for life in run(&script, &FatalFault::CutOff(rank, after), 0).lives {
                 let (_, failure) = life.failure.unwrap();
-                assert_eq!(
-                    (failure.kind, failure.guilty),
-                    (FailureKind::Silent, Some(rank))
-                );
+                assert_eq!(failure.kind, FailureKind::Silent);
+                assert_eq!(failure.rank, Some(WorldRank(rank)));
             }
         }
     }

@@ -5,9 +5,9 @@ use boltmesh_schedule::Graph;
 use fastrand::Rng;
 
 use super::pick;
+use crate::judge::FatalFault;
 use crate::net::Outage;
 use crate::script::{Action, Ending, Fault, LinkFault, Script, wires};
-use crate::verdict::FatalFault;
 use crate::{MS, Ns, SECOND, US};
 
 /// Adds a partition to one job in three, and returns the fatal fault that it then has.
@@ -71,10 +71,8 @@ fn stay(script: &mut Script, longer: Ns) {
     let mut ids: Vec<_> = script.calls().map(|call| call.id).collect();
     ids.sort_unstable();
     ids.dedup();
-    for program in &mut script.programs {
-        let waits = ids.iter().map(|&id| Action::ComputeUntilDone(id));
-        program.threads[0].extend(waits.chain([Action::Compute(longer)]));
-    }
+    let waits = ids.into_iter().map(Action::ComputeUntilDone);
+    script.push_all(&Vec::from_iter(waits.chain([Action::Compute(longer)])));
 }
 
 fn cut_network(script: &mut Script, fatal_fault: &FatalFault, side: u64, rng: &mut Rng) {

@@ -74,11 +74,6 @@ pub(super) fn write(script: &mut Script, plain: bool, rng: &mut Rng) {
     }
 }
 
-pub(super) fn has_root(kind: Kind) -> bool {
-    use Kind::{Broadcast, Gather, Reduce, Scatter};
-    matches!(kind, Broadcast | Reduce | Gather | Scatter)
-}
-
 impl Writer<'_> {
     fn bytes(&mut self, kind: Kind, size: usize) -> usize {
         let rng = &mut *self.rng;
@@ -124,7 +119,11 @@ impl Writer<'_> {
             kind,
             op: reduces.then(|| pick(rng, &[Op::Sum, Op::Sum, Op::Max, Op::Min])),
             dtype,
-            peer: if has_root(kind) { rng.usize(..size) } else { 0 },
+            peer: if kind.has_root() {
+                rng.usize(..size)
+            } else {
+                0
+            },
             count: bytes / dtype.size_bytes(),
             in_place: rng.bool(),
             whole: self.plain && bytes > 32 << 10 || rng.u8(..3) == 0,

@@ -1,7 +1,7 @@
 //! Judges how a job ended: the right error on the right ranks in time, and nothing left behind.
 
-use boltmesh_engine::FailureKind;
 use boltmesh_engine::limits::CLOSE;
+use boltmesh_engine::{FailureKind, WorldRank};
 
 use crate::net::Outage;
 use crate::rank::Life;
@@ -161,14 +161,14 @@ pub(crate) fn judge(
     let by = (expected.as_ref()).map_or(NEVER, |it| it.since.saturating_add(it.within + delay));
     for (rank, life) in history.lives.iter().enumerate() {
         if let Some((at, failure)) = &life.failure {
-            let named = |guilty| failure.cause.contains(&format!("rank {guilty} "));
+            let named = |rank| failure.headline().contains(&format!("rank {rank} "));
             let is_right = expected.as_ref().is_some_and(|it| {
-                let is_suspect = |guilty| it.suspects.contains(&guilty) && named(guilty);
-                it.kinds.contains(&failure.kind) && failure.guilty.is_some_and(is_suspect)
+                let is_suspect = |WorldRank(rank)| it.suspects.contains(&rank) && named(rank);
+                it.kinds.contains(&failure.kind) && failure.rank.is_some_and(is_suspect)
             });
             if !is_right || *at > by {
                 let how = if is_right { "late" } else { "wrongly" };
-                let cause = &failure.cause;
+                let cause = failure.headline();
                 return Err(format!(
                     "rank {rank} failed {how} at {at} ns: {cause}; expected {expected:?}"
                 ));
@@ -193,7 +193,7 @@ pub(crate) fn judge(
     judge_warnings(script, history, fatal_fault)
 }
 
-/// How much later an outage may make a verdict: it must be noticed, or with no cables waited out.
+/// How much later an outage may make a diagnosis: it must be noticed, or with no cables waited out.
 fn outage_delay(script: &Script, history: &History) -> Ns {
     let net = history.net.lock();
     let delay = |(_, outage): &(Ns, Outage)| match outage.lasts <= script.timeout / 4 {

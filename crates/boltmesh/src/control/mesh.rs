@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::connection::{Connection, Frame};
+use super::connection::{Connection, Frame, is_network_fault};
 
 /// How long the last frames have to get out, and the other ends to hang up too.
 const HANG_UP: Duration = Duration::from_millis(300);
@@ -20,7 +20,7 @@ pub(super) enum Event {
     Unreachable(usize),
 }
 
-pub(super) struct Router {
+pub(super) struct ControlMesh {
     pub rank: usize,
     /// `None` for this rank, for one that has gone, and for one that is relayed.
     lines: Vec<Option<Connection>>,
@@ -29,7 +29,7 @@ pub(super) struct Router {
     passed: HashMap<(usize, usize), Instant>,
 }
 
-impl Router {
+impl ControlMesh {
     pub fn new(rank: usize, peers: Vec<Option<TcpStream>>) -> io::Result<Self> {
         let relayed = peers.iter().enumerate();
         let relayed = relayed.map(|(peer, stream)| peer != rank && stream.is_none());
@@ -59,12 +59,13 @@ impl Router {
         let mut events = Vec::new();
         for peer in self.wait(wakeups, pause) {
             let line = self.lines[peer].as_mut().expect("it was polled");
-            let (frames, open) = line.read();
+            let mut frames = Vec::new();
+            let outcome = line.read(&mut frames);
             for frame in frames {
                 self.route(peer, frame, &mut events);
             }
-            if !open {
-                self.drop_line(peer, &mut events);
+            if let Err(error) = outcome {
+                self.drop_line(peer, is_network_fault(&error), &mut events);
             }
         }
         self.flush();
@@ -75,12 +76,7 @@ impl Router {
     fn wait(&self, wakeups: Option<&UnixStream>, pause: Duration) -> Vec<usize> {
         let lines = self.lines.iter().enumerate();
         let (peers, mut polled): (Vec<_>, Vec<_>) = lines
-            .filter_map(|(peer, line)| {
-                let line = line.as_ref()?;
-                let mut flags = PollFlags::IN;
-                flags.set(PollFlags::OUT, line.has_outgoing());
-                Some((peer, PollFd::new(&line.stream, flags)))
-            })
+            .filter_map(|(peer, line)| Some((peer, line.as_ref()?.wire.interest())))
             .unzip();
         polled.extend(wakeups.map(|wakeups| PollFd::new(wakeups, PollFlags::IN)));
         let pause = Timespec::try_from(pause).expect("pauses are short");
@@ -108,8 +104,8 @@ impl Router {
         }
     }
 
-    fn drop_line(&mut self, peer: usize, events: &mut Vec<Event>) {
-        let is_unreachable = self.lines[peer].take().is_some_and(|line| line.unreachable);
+    fn drop_line(&mut self, peer: usize, is_unreachable: bool, events: &mut Vec<Event>) {
+        self.lines[peer] = None;
         let event = match is_unreachable {
             true => Event::Unreachable,
             false => Event::Gone,
@@ -136,12 +132,8 @@ impl Router {
     pub fn hang_up(&mut self) {
         let until = Instant::now() + HANG_UP;
         while self.lines.iter().any(Option::is_some) && Instant::now() < until {
-            for line in self.lines.iter().flatten() {
-                if !line.has_outgoing() {
-                    // It fails only on a connection that has ended already.
-                    let _ = line.stream.shutdown(Shutdown::Write);
-                }
-            }
+            let lines = self.lines.iter_mut().flatten();
+            lines.for_each(Connection::hang_up);
             self.exchange(None, HANG_UP / 10);
         }
         self.lines.fill_with(|| None);
