@@ -9,7 +9,7 @@ use boltmesh::{DType, Group, Op, Operation};
 
 use crate::failure::{Result, refuse};
 use crate::handles::{Datatype, Handle};
-use crate::probe::{self, KNOWN, Verdict};
+use crate::probe::{self, Identity, KNOWN};
 use crate::process;
 
 /// `MPI_User_function`: sets `right[i]` to `left[i] op right[i]`.
@@ -23,15 +23,15 @@ pub(crate) type Function = unsafe extern "C" fn(
 /// How much of each rank's input is gathered at a time, for a callback that we have to call.
 const CHUNK_BYTES: usize = 256 << 10;
 /// Handles leave the top four bits free.
-const VERDICT_SHIFT: u32 = usize::BITS - 4;
+const INDEX_SHIFT: u32 = usize::BITS - 4;
 
 pub(crate) struct Callback {
     function: Function,
     commutes: bool,
     /// For each datatype met so far, an index into [`KNOWN`], or past its end. A callback is told
     /// the datatype, so it may well be another operation on each.
-    verdicts: Mutex<HashMap<Handle, usize>>,
-    /// The newest entry of `verdicts`, packed into a word. MLX uses each callback with one type.
+    identities: Mutex<HashMap<Handle, usize>>,
+    /// The newest entry of `identities`, packed into a word. MLX uses each callback with one type.
     latest: AtomicUsize,
 }
 
@@ -40,7 +40,7 @@ impl Callback {
         Self {
             function,
             commutes,
-            verdicts: Mutex::default(),
+            identities: Mutex::default(),
             latest: AtomicUsize::new(0),
         }
     }
@@ -49,27 +49,28 @@ impl Callback {
     #[inline]
     pub fn recognise(&self, handle: Handle, datatype: Datatype) -> Option<(DType, Op)> {
         let latest = self.latest.load(Relaxed);
-        let index = if latest & ((1 << VERDICT_SHIFT) - 1) == handle.0 {
-            latest >> VERDICT_SHIFT
+        let index = if latest & ((1 << INDEX_SHIFT) - 1) == handle.0 {
+            latest >> INDEX_SHIFT
         } else {
-            self.verdict(handle, datatype)
+            self.index_of(handle, datatype)
         };
         KNOWN.get(index).copied()
     }
 
     #[cold]
-    fn verdict(&self, handle: Handle, datatype: Datatype) -> usize {
+    fn index_of(&self, handle: Handle, datatype: Datatype) -> usize {
         // The lock is not held over the probe, where a Python callback waits for the GIL.
-        let stored = self.verdicts().get(&handle).copied();
+        let stored = self.identities().get(&handle).copied();
         let index = stored.unwrap_or_else(|| self.probe(handle, datatype));
-        self.verdicts().insert(handle, index);
-        self.latest
-            .store(index << VERDICT_SHIFT | handle.0, Relaxed);
+        self.identities().insert(handle, index);
+        self.latest.store(index << INDEX_SHIFT | handle.0, Relaxed);
         index
     }
 
-    fn verdicts(&self) -> MutexGuard<'_, HashMap<Handle, usize>> {
-        self.verdicts.lock().unwrap_or_else(PoisonError::into_inner)
+    fn identities(&self) -> MutexGuard<'_, HashMap<Handle, usize>> {
+        self.identities
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// This waits for the first use, since only the datatype says how much memory a call touches.
@@ -85,15 +86,15 @@ impl Callback {
         // SAFETY: the probe passes two aligned buffers of `count` items of `size_bytes` each.
         let call = |left, right, count| unsafe { self.call(left, right, count, handle) };
         match probe::identify(size_bytes, &call) {
-            Verdict::Known(index) => return index,
-            Verdict::Close(dtype, op) => {
+            Identity::Known(index) => return index,
+            Identity::Close(dtype, op) => {
                 let message = format!(
                     "a reduction callback is close to the {op} of {dtype}, but differs on some \
                      values; it is called as given, which is slower"
                 );
                 process::say("warning", &message);
             }
-            Verdict::Unknown => {}
+            Identity::Unknown => {}
         }
         KNOWN.len()
     }

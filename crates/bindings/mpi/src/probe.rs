@@ -20,7 +20,7 @@ pub(crate) const KNOWN: [(DType, Op); 8] = [
 ];
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum Identity {
     /// It is this entry of [`KNOWN`].
     Known(usize),
     /// It matches this reduction on ordinary values only.
@@ -35,20 +35,20 @@ type Combine<'a> = &'a dyn Fn(*mut u8, *mut u8, usize);
 type Bits = u64;
 
 /// Identifies a callback on items of 2 or 8 bytes.
-pub(crate) fn identify(size_bytes: usize, callback: Combine<'_>) -> Verdict {
-    let mut verdict = Verdict::Unknown;
+pub(crate) fn identify(size_bytes: usize, callback: Combine<'_>) -> Identity {
+    let mut identity = Identity::Unknown;
     for (index, (dtype, op)) in KNOWN.into_iter().enumerate() {
         if dtype.size_bytes() != size_bytes || !agrees(dtype, op, callback, &ordinary(dtype)) {
             continue;
         }
         if agrees(dtype, op, callback, &searching(dtype)) {
-            return Verdict::Known(index);
+            return Identity::Known(index);
         }
-        if verdict == Verdict::Unknown {
-            verdict = Verdict::Close(dtype, op);
+        if identity == Identity::Unknown {
+            identity = Identity::Close(dtype, op);
         }
     }
-    verdict
+    identity
 }
 
 fn agrees(dtype: DType, op: Op, callback: Combine<'_>, pairs: &[(Bits, Bits)]) -> bool {
@@ -179,7 +179,7 @@ fn square(values: &[Bits]) -> Vec<(Bits, Bits)> {
 mod tests {
     use super::*;
 
-    fn verdict<T: Copy>(op: impl Fn(T, T) -> T) -> Verdict {
+    fn identity<T: Copy>(op: impl Fn(T, T) -> T) -> Identity {
         identify(size_of::<T>(), &|left, right, count| {
             for i in 0..count {
                 // SAFETY: both buffers hold `count` aligned items of this size.
@@ -202,23 +202,23 @@ mod tests {
 
     #[test]
     fn mlx_callbacks_are_known() {
-        let verdicts = [
-            verdict(|a: f16, b| a + b),
-            verdict(|a: bf16, b| a + b),
-            verdict(max::<f16>),
-            verdict(max::<bf16>),
-            verdict(min::<f16>),
-            verdict(min::<bf16>),
-            verdict(max::<[f32; 2]>),
-            verdict(min::<[f32; 2]>),
+        let identities = [
+            identity(|a: f16, b| a + b),
+            identity(|a: bf16, b| a + b),
+            identity(max::<f16>),
+            identity(max::<bf16>),
+            identity(min::<f16>),
+            identity(min::<bf16>),
+            identity(max::<[f32; 2]>),
+            identity(min::<[f32; 2]>),
         ];
-        assert_eq!(verdicts, std::array::from_fn(Verdict::Known));
+        assert_eq!(identities, std::array::from_fn(Identity::Known));
     }
 
     #[test]
     fn a_max_that_keeps_nan_is_known() {
         let keeping = |a: bf16, b| if a.is_nan() { a } else { max(a, b) };
-        assert_eq!(verdict(keeping), Verdict::Known(3));
+        assert_eq!(identity(keeping), Identity::Known(3));
     }
 
     #[test]
@@ -232,28 +232,31 @@ mod tests {
             }
         };
         let magnitude = |[re, im]: [f32; 2]| re.hypot(im);
-        let verdicts = [
-            verdict(|a, b| bf16::from_bits(truncated(a, b))),
-            verdict(|a: f16, b| flushed(a + b)),
-            verdict(|a: f16, b| min(f16::MAX, a + b)),
-            verdict(|a: f16, b| if a.is_nan() { b } else { a + b }),
-            verdict(|a: f16, b| if a.to_bits() == 0x1234 { a * b } else { a + b }),
-            verdict(|a: f16, b| f16::from_f32(a.to_f32().max(b.to_f32()))),
-            verdict(|a: bf16, b| bf16::from_f32(a.to_f32().min(b.to_f32()))),
-            verdict(|a: f16, b| a * b),
-            verdict(|a: u16, _| a),
-            verdict(u16::wrapping_add),
-            verdict(max::<u16>),
-            verdict(max::<i16>),
-            verdict(min::<i16>),
-            verdict(|a: [f32; 2], b| if a[0] > b[0] { a } else { b }),
-            verdict(|a: [f32; 2], b| [max(a[0], b[0]), max(a[1], b[1])]),
-            verdict(|a, b| if magnitude(a) > magnitude(b) { a } else { b }),
+        let identities = [
+            identity(|a, b| bf16::from_bits(truncated(a, b))),
+            identity(|a: f16, b| flushed(a + b)),
+            identity(|a: f16, b| min(f16::MAX, a + b)),
+            identity(|a: f16, b| if a.is_nan() { b } else { a + b }),
+            identity(|a: f16, b| if a.to_bits() == 0x1234 { a * b } else { a + b }),
+            identity(|a: f16, b| f16::from_f32(a.to_f32().max(b.to_f32()))),
+            identity(|a: bf16, b| bf16::from_f32(a.to_f32().min(b.to_f32()))),
+            identity(|a: f16, b| a * b),
+            identity(|a: u16, _| a),
+            identity(u16::wrapping_add),
+            identity(max::<u16>),
+            identity(max::<i16>),
+            identity(min::<i16>),
+            identity(|a: [f32; 2], b| if a[0] > b[0] { a } else { b }),
+            identity(|a: [f32; 2], b| [max(a[0], b[0]), max(a[1], b[1])]),
+            identity(|a, b| if magnitude(a) > magnitude(b) { a } else { b }),
         ];
-        for (case, verdict) in verdicts.iter().enumerate() {
-            assert!(!matches!(verdict, Verdict::Known(_)), "{case}: {verdict:?}");
+        for (case, identity) in identities.iter().enumerate() {
+            assert!(
+                !matches!(identity, Identity::Known(_)),
+                "{case}: {identity:?}"
+            );
         }
-        assert_eq!(verdicts[0], Verdict::Close(DType::BF16, Op::Sum));
-        assert_eq!(verdicts[9], Verdict::Unknown);
+        assert_eq!(identities[0], Identity::Close(DType::BF16, Op::Sum));
+        assert_eq!(identities[9], Identity::Unknown);
     }
 }

@@ -85,18 +85,18 @@ fn one_rank_ends_in_each_way_while_others_wait() {
             Setup::cabled(mesh(3)),
             Setup::cabled(line(3)).device("harsh"),
         ] {
-            let (mut job, leaver) = (busy_job(setup, way), index % 3);
-            let others = job.all_but(leaver);
+            let (mut job, departed) = (busy_job(setup, way), index % 3);
+            let others = job.all_but(departed);
             job.start(&others, (), |world, ()| Case::sum(8 * MIB, 1).check(world));
-            leave(&mut job, leaver, way);
-            let status = job.await_exit(leaver);
+            leave(&mut job, departed, way);
+            let status = job.await_exit(departed);
             assert_eq!((status.code(), status.signal()), (code, signal), "{way}");
             let words = match way {
                 "abort" => "the model is missing",
                 "SIGTERM" | "SIGINT" | "SIGHUP" => way,
                 _ => "exited",
             };
-            job.fails(&others, kind, leaver, &[words]);
+            job.fails(&others, kind, departed, &[words]);
             job.end();
         }
     }
@@ -112,12 +112,7 @@ fn all_ranks_end_in_each_way_at_once() {
             let status = job.await_exit(rank);
             assert_eq!((status.code(), status.signal()), (code, signal), "{way}");
         }
-        assert!(
-            job.report()
-                .devices
-                .iter()
-                .all(|device| device.queue_pairs == 0)
-        );
+        job.assert_devices(|device| device.queue_pairs == 0);
         assert!(!job.end().contains("boltmesh: "), "{way}");
     }
 }
@@ -125,9 +120,9 @@ fn all_ranks_end_in_each_way_at_once() {
 fn ranks_end_one_by_one() {
     for setup in [Setup::cabled(mesh(4)), Setup::shm(4), Setup::tcp(4)] {
         let mut job = setup.join();
-        for leaver in [0, 3] {
-            job.dismiss(leaver);
-            assert!(job.await_exit(leaver).success());
+        for departed in [0, 3] {
+            job.dismiss(departed);
+            assert!(job.await_exit(departed).success());
         }
         // Longer than the time after which a death would be reported.
         std::thread::sleep(Duration::from_millis(1300));

@@ -30,7 +30,7 @@ tests![
 /// Well beyond what a busy machine needs, and well short of the time-out of 30 s.
 const PROMPT: Duration = Duration::from_secs(15);
 
-/// On each, the rank that is to be guilty.
+/// On each, the rank that is to be blamed.
 fn every_link() -> [(Setup, usize); 5] {
     [
         (Setup::cabled(mesh(4)), 2),
@@ -52,8 +52,8 @@ fn a_killed_rank() {
     }
 }
 
-fn stays_failed(mut job: Job, ranks: &[usize], guilty: usize) {
-    job.start(ranks, guilty, |world, guilty| {
+fn stays_failed(mut job: Job, ranks: &[usize], blamed: usize) {
+    job.start(ranks, blamed, |world, blamed| {
         let calls = [
             world.barrier(),
             world.send(&[1], world.rank()),
@@ -61,7 +61,7 @@ fn stays_failed(mut job: Job, ranks: &[usize], guilty: usize) {
         ];
         assert_eq!(
             calls.map(|call| call.unwrap_err().rank()),
-            [Some(guilty); 3]
+            [Some(blamed); 3]
         );
         Ok(())
     });
@@ -82,21 +82,21 @@ fn a_killed_rank_that_nobody_waits_for() {
 }
 
 fn a_rank_that_exits_early() {
-    for (setup, leaver) in every_link() {
+    for (setup, departed) in every_link() {
         let mut job = setup.join();
-        let others = job.all_but(leaver);
+        let others = job.all_but(departed);
         job.run((), |world, ()| Case::sum(14 * KIB, 0).check(world));
         job.start(&others, (), |world, ()| Case::sum(14 * KIB, 1).check(world));
         job.await_calls(&others);
-        job.dismiss(leaver);
+        job.dismiss(departed);
         let words = [
             "exited",
             "in all_reduce #2 (14 KiB bf16 sum)",
             "waiting for it",
         ];
-        assert!(job.fails(&others, Left, leaver, &words) < PROMPT);
-        assert!(job.await_exit(leaver).success());
-        stays_failed(job, &others, leaver);
+        assert!(job.fails(&others, Left, departed, &words) < PROMPT);
+        assert!(job.await_exit(departed).success());
+        stays_failed(job, &others, departed);
     }
 }
 

@@ -73,8 +73,7 @@ fn no_payload_leaves_the_cables_of_a_ring_of_five() {
         world.barrier()
     });
     assert_paths(&mut job, "rdma_");
-    let devices = job.report().devices;
-    assert!(devices.iter().all(|device| device.peak_queue_pairs <= 2));
+    job.assert_devices(|device| device.peak_queue_pairs <= 2);
     job.end_quietly();
 }
 

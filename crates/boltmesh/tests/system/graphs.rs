@@ -104,12 +104,7 @@ fn cabled_sub_groups_use_only_their_own_cables() {
         let within = cable.ends[0].rank / 3 == cable.ends[1].rank / 3;
         assert_eq!(cable.bytes() > 2 * MIB as u64, within, "{cable:?}");
     }
-    assert!(
-        job.report()
-            .devices
-            .iter()
-            .all(|device| device.peak_queue_pairs <= 2)
-    );
+    job.assert_devices(|device| device.peak_queue_pairs <= 2);
     job.end_quietly();
 }
 

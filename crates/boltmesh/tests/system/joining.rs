@@ -6,9 +6,10 @@ use std::process::Command;
 use std::time::Instant;
 
 use boltmesh::ErrorKind::Setup as CannotStart;
+use fastrand::Rng;
 
 use crate::harness::cabling::{graph, line, mesh, pair};
-use crate::harness::case::{Case, Random};
+use crate::harness::case::Case;
 use crate::harness::{Job, Setup, show};
 
 tests![
@@ -35,11 +36,11 @@ fn works(job: &mut Job) {
 fn refused(
     mut job: Job,
     adjust: impl Fn(usize, &mut Command),
-    guilty: impl Into<Option<usize>>,
+    blamed: impl Into<Option<usize>>,
     words: &[&str],
 ) {
     job.spawn_all(adjust);
-    job.fails(&job.all(), CannotStart, guilty, words);
+    job.fails(&job.all(), CannotStart, blamed, words);
     job.end();
 }
 
@@ -156,13 +157,13 @@ fn one_rank_with_a_faulty_setting_tells_the_others() {
         ("BOLTMESH_CHECKSUM", "yes", Some(2), "BOLTMESH_CHECKSUM"),
         ("BOLTMESH_WORKERS", "1000", Some(2), "BOLTMESH_WORKERS"),
     ];
-    let jobs = settings.map(|(name, value, guilty, words)| {
+    let jobs = settings.map(|(name, value, blamed, words)| {
         let mut job = first_two_of_three();
         job.spawn(2, |command| _ = command.env(name, value));
-        (job, guilty, words)
+        (job, blamed, words)
     });
-    for (mut job, guilty, words) in jobs {
-        job.fails(&[0, 1, 2], CannotStart, guilty, &[words]);
+    for (mut job, blamed, words) in jobs {
+        job.fails(&[0, 1, 2], CannotStart, blamed, &[words]);
         job.end_quietly();
     }
 }
@@ -242,7 +243,7 @@ fn faulty_devices() {
                 fault.kind == CannotStart && fault.text.contains(words),
                 "{fault:?}"
             );
-            assert!(matches!(fault.guilty, Some(1 | 2)), "{fault:?}");
+            assert!(matches!(fault.blamed, Some(1 | 2)), "{fault:?}");
         }
         job.end();
     }
@@ -285,13 +286,13 @@ fn a_wrong_secret_keeps_only_that_process_out() {
 fn stray_connections_disturb_nothing() {
     let mut job = Setup::cabled(mesh(3)).join();
     job.keep_busy();
-    let mut random = Random(0);
+    let mut random = Rng::with_seed(0);
     let mut strays = Vec::new();
     for bytes in [0, 1, 7, 64, 5000].repeat(30) {
         let mut stray = TcpStream::connect(&job.coordinator).unwrap();
         // Rank 0 may have hung up already.
-        let _ = stray.write_all(&Vec::from_iter((0..bytes).map(|_| random.bits() as u8)));
-        strays.extend((random.below(3) > 0).then_some(stray));
+        let _ = stray.write_all(&Vec::from_iter((0..bytes).map(|_| random.u8(..))));
+        strays.extend((random.usize(..3) > 0).then_some(stray));
     }
     // A rank of a second job, started by mistake with the same settings.
     job.spawn(1, |_| {});

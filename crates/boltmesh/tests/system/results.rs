@@ -3,9 +3,10 @@
 use std::thread;
 
 use boltmesh::{DType, ErrorKind, Group, Op, Operation, Result};
+use fastrand::Rng;
 
 use crate::harness::cabling::{mesh, pair};
-use crate::harness::case::{Case, Random, collectives, pass_on};
+use crate::harness::case::{Case, collectives, pass_on};
 use crate::harness::{Job, KIB, MIB, Setup};
 
 tests![
@@ -136,14 +137,14 @@ pub fn assert_paths(job: &mut Job, start: &str) {
 }
 
 pub fn types_and_ops(world: &Group, sparse: bool) -> Result<()> {
-    let mut random = Random(1);
+    let mut random = Rng::with_seed(1);
     for &dtype in DType::ALL {
         for op in [Op::Sum, Op::Max, Op::Min] {
-            let operations = collectives(op, random.below(world.size()));
+            let operations = collectives(op, random.usize(..world.size()));
             // Only the first three depend on the op.
             for &operation in &operations[..if op == Op::Sum { 8 } else { 3 }] {
-                for bytes in [0, 1, 1_001 + random.below(9_000), 150_001] {
-                    Case::new(operation, dtype, bytes, random.bits())
+                for bytes in [0, 1, 1_001 + random.usize(..9_000), 150_001] {
+                    Case::new(operation, dtype, bytes, random.u64(..))
                         .sparse(sparse)
                         .check(world)?;
                 }
@@ -156,10 +157,10 @@ pub fn types_and_ops(world: &Group, sparse: bool) -> Result<()> {
 /// Sizes round frames, bulk requests, segments and windows, with and without room for a header
 /// and a trailer, and where a rank's share of an all-reduce meets them.
 fn boundaries(world: &Group) -> Result<()> {
-    let mut random = Random(2);
+    let mut random = Rng::with_seed(2);
     let mut sum_and_send = |bytes, dtype| {
-        Case::new(Operation::AllReduce(Op::Sum), dtype, bytes, random.bits()).check(world)?;
-        pass_on(world, 1, bytes, random.bits())
+        Case::new(Operation::AllReduce(Op::Sum), dtype, bytes, random.u64(..)).check(world)?;
+        pass_on(world, 1, bytes, random.u64(..))
     };
     for bytes in (0..=130).chain(4 * KIB - 130..=4 * KIB + 8) {
         sum_and_send(bytes, DType::U8)?;
@@ -183,16 +184,16 @@ fn boundaries(world: &Group) -> Result<()> {
 
 /// Every collective at each size, with types, ops and roots at random.
 pub fn each_collective(group: &Group, sizes: &[usize], sparse: bool) -> Result<()> {
-    let mut random = Random(sizes.iter().sum::<usize>() as u64);
+    let mut random = Rng::with_seed(sizes.iter().sum::<usize>() as u64);
     for &bytes in sizes {
-        let op = random.pick(&[Op::Sum, Op::Sum, Op::Max, Op::Min]);
-        for operation in collectives(op, random.below(group.size())) {
-            let dtype = random.pick(DType::ALL);
-            Case::new(operation, dtype, bytes, random.bits())
+        let op = random.choice([Op::Sum, Op::Sum, Op::Max, Op::Min]).unwrap();
+        for operation in collectives(op, random.usize(..group.size())) {
+            let dtype = *random.choice(DType::ALL).unwrap();
+            Case::new(operation, dtype, bytes, random.u64(..))
                 .sparse(sparse)
                 .check(group)?;
         }
-        Case::sum(bytes, random.bits())
+        Case::sum(bytes, random.u64(..))
             .sparse(sparse)
             .check(group)?;
         group.barrier()?;

@@ -4,6 +4,7 @@
 mod oracle;
 
 use boltmesh::{DType, Group, Op, Operation, Result, bf16, f16};
+use fastrand::Rng;
 
 /// Inputs repeat after this many elements, which keeps the oracle's work small. It is prime, so a
 /// frame or a segment in the wrong place still shows.
@@ -12,25 +13,6 @@ const PERIOD: usize = 251;
 const RANK_ORDER_BYTES: usize = 32 << 10;
 const MARGIN_BYTES: usize = 64;
 const UNTOUCHED: u8 = 0xa5;
-
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ mixed >> 31
-    }
-
-    pub fn below(&mut self, limit: usize) -> usize {
-        self.bits() as usize % limit
-    }
-
-    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.below(choices.len())]
-    }
-}
 
 /// Every collective that moves data.
 pub fn collectives(op: Op, root: usize) -> [Operation; 8] {
@@ -83,7 +65,7 @@ impl Case {
 
     /// One period of a rank's input.
     fn pattern(&self, rank: usize) -> Vec<u8> {
-        let mut random = Random(Random(self.seed).bits() ^ (rank as u64) << 32);
+        let mut random = Rng::with_seed(Rng::with_seed(self.seed).u64(..) ^ (rank as u64) << 32);
         let exact = self.sparse && self.part_bytes() > RANK_ORDER_BYTES;
         let mut bytes = Vec::new();
         for _ in 0..PERIOD {
@@ -140,17 +122,20 @@ impl Case {
 
     /// Where this rank's input and output start. Each rank chooses for itself.
     fn places(&self, rank: usize, input_bytes: usize, output_bytes: usize) -> (usize, usize) {
-        let mut random = Random(!self.seed ^ (rank as u64) << 40);
-        let odd = random.below(16);
-        let start = MARGIN_BYTES + random.pick(&[0, odd]);
+        let mut random = Rng::with_seed(!self.seed ^ (rank as u64) << 40);
+        let odd = random.usize(..16);
+        let start = MARGIN_BYTES + random.choice([0, odd]).unwrap();
         let own = start + rank * self.part_bytes();
-        match (random.below(6), self.operation) {
+        match (random.usize(..6), self.operation) {
             (0 | 1, Operation::AllGather | Operation::Gather { .. }) => (own, start),
             (0 | 1, Operation::ReduceScatter(_) | Operation::Scatter { .. }) => (start, own),
             (0 | 1, _) => (start, start),
-            (2, _) => (start, start + random.below(input_bytes + 1)),
-            (3, _) => (start + random.below(output_bytes + 1), start),
-            _ => (start, start + input_bytes + MARGIN_BYTES + random.below(16)),
+            (2, _) => (start, start + random.usize(..=input_bytes)),
+            (3, _) => (start + random.usize(..=output_bytes), start),
+            _ => (
+                start,
+                start + input_bytes + MARGIN_BYTES + random.usize(..16),
+            ),
         }
     }
 
@@ -234,7 +219,7 @@ impl Memory {
 }
 
 /// Floats are mostly of like size, so that the order of additions shows in a sum's last bits.
-fn element(dtype: DType, exact: bool, random: &mut Random) -> u64 {
+fn element(dtype: DType, exact: bool, random: &mut Rng) -> u64 {
     const SPECIAL: [f64; 6] = [
         0.0,
         -0.0,
@@ -243,10 +228,10 @@ fn element(dtype: DType, exact: bool, random: &mut Random) -> u64 {
         -f64::NAN,
         1e-40,
     ];
-    let mut float = || match random.below(64) {
-        _ if exact => random.below(15) as f64 - 7.0,
-        0 => random.pick(&SPECIAL),
-        _ => random.bits().cast_signed() as f64 / (1_u64 << (48 + random.below(16))) as f64,
+    let mut float = || match random.usize(..64) {
+        _ if exact => random.usize(..15) as f64 - 7.0,
+        0 => random.choice(SPECIAL).unwrap(),
+        _ => random.i64(..) as f64 / (1_u64 << (48 + random.usize(..16))) as f64,
     };
     let single = |value: f64| u64::from((value as f32).to_bits());
     match dtype {
@@ -255,8 +240,8 @@ fn element(dtype: DType, exact: bool, random: &mut Random) -> u64 {
         DType::F32 => single(float()),
         DType::F64 => float().to_bits(),
         DType::Complex64 => single(float()) | single(float()) << 32,
-        DType::Bool => random.bits() & 1,
-        _ => random.bits(),
+        DType::Bool => random.u64(..) & 1,
+        _ => random.u64(..),
     }
 }
 

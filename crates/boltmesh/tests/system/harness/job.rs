@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use boltmesh::ErrorKind;
-use boltmesh_fabric::{Fabric, Report, Settings, Wire};
+use boltmesh_fabric::{DeviceReport, Fabric, Report, Settings, Wire};
 use rustix::net::{self, AddressFamily, SocketType};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::Serialize;
@@ -182,26 +182,26 @@ impl Job {
         ranks.iter().map(result).collect()
     }
 
-    /// Each of these ranks must fail, blaming `guilty` by name, with all the `words`.
+    /// Each of these ranks must fail, blaming `blamed` by name, with all the `words`.
     /// Returns how long after the test's last act the slowest of them did.
     #[track_caller]
     pub fn fails(
         &mut self,
         ranks: &[usize],
         kind: ErrorKind,
-        guilty: impl Into<Option<usize>>,
+        blamed: impl Into<Option<usize>>,
         words: &[&str],
     ) -> Duration {
-        let (guilty, mut slowest, mut text) = (guilty.into(), Duration::ZERO, String::new());
-        let name = guilty.map_or(String::new(), |guilty| format!("rank {guilty}"));
+        let (blamed, mut slowest, mut text) = (blamed.into(), Duration::ZERO, String::new());
+        let name = blamed.map_or(String::new(), |blamed| format!("rank {blamed}"));
         for &rank in ranks {
             let Err(fault) = self.reply(rank) else {
                 panic!("rank {rank} did not fail");
             };
             text = fault.text;
             assert_eq!(
-                (fault.kind, fault.guilty),
-                (kind, guilty),
+                (fault.kind, fault.blamed),
+                (kind, blamed),
                 "on rank {rank}: {text}"
             );
             assert!(
@@ -268,6 +268,13 @@ impl Job {
         self.fabric.as_ref().unwrap().report()
     }
 
+    /// Checks something of every virtual device.
+    #[track_caller]
+    pub fn assert_devices(&self, is_right: impl Fn(&DeviceReport) -> bool) {
+        let devices = self.report().devices;
+        assert!(devices.iter().all(is_right), "{devices:#?}");
+    }
+
     pub fn pid(&self, rank: usize) -> u32 {
         self.processes[rank].child.id()
     }
@@ -314,11 +321,7 @@ impl Job {
             assert!(report.breaches.is_empty(), "{:#?}", report.breaches);
             let settings: Settings = self.setup.device.as_ref().unwrap().parse().unwrap();
             let most = if settings.mr_size_cap.is_some() { 3 } else { 2 };
-            let devices = report.devices;
-            assert!(
-                devices.iter().all(|device| device.peak_regions <= most),
-                "{devices:#?}"
-            );
+            self.assert_devices(|device| device.peak_regions <= most);
         }
     }
 

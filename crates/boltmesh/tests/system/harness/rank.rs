@@ -25,7 +25,7 @@ pub type Reply = std::result::Result<Value, Fault>;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Fault {
     pub kind: ErrorKind,
-    pub guilty: Option<usize>,
+    pub blamed: Option<usize>,
     pub text: String,
 }
 
@@ -65,7 +65,7 @@ pub fn serve() -> ExitCode {
 fn reply(result: Result<Value>) {
     let reply: Reply = result.map_err(|error| Fault {
         kind: error.kind(),
-        guilty: error.rank(),
+        blamed: error.rank(),
         text: error.to_string(),
     });
     println!("{}", json!(reply));

@@ -107,13 +107,13 @@ fn ranks_may_not_add_in_different_orders() {
             }
         }
     }
-    let verdicts = [0, 1, 2].map(|rank| {
+    let outcomes = [0, 1, 2].map(|rank| {
         programs[rank].steps.last_mut().unwrap().sources.reverse();
-        let verdict = check(&graph, shape(Collective::AllReduce, 64 * KIB), &programs);
-        verdict.err().map(|fault| fault.problem)
+        let outcome = check(&graph, shape(Collective::AllReduce, 64 * KIB), &programs);
+        outcome.err().map(|fault| fault.problem)
     });
     assert_eq!(
-        verdicts,
+        outcomes,
         [Some(Problem::WrongOrder), Some(Problem::WrongOrder), None]
     );
 }
