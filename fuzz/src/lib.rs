@@ -96,7 +96,10 @@ pub fn harass<'a>(messages: impl Iterator<Item = (usize, Input<'a>)>) {
         }
         tick(&mut engine);
     }
-    black_box((engine.view::<Vec<_>>(), engine.failure().map(|it| it.diagnostic.to_string())));
+    black_box((
+        engine.view::<Vec<_>>(),
+        engine.failure().map(|it| it.diagnostic.to_string()),
+    ));
     engine.close();
     (0..26).for_each(|_| tick(&mut engine));
     assert!(engine.is_closed());
