@@ -95,3 +95,14 @@ def test_the_decode_loop_runs_on_us_and_on_a_stock_back_end(model):
         (loop["path"], loop["source"], loop["hand_off_us"] is None) for loop in report["loops"]
     ]
     assert loops == [("native", "virtual", True), ("mlx", "virtual", False), ("mlx", "tcp", True)]
+    fences = [(loop["backend"], loop["fence"]) for loop in report["loops"][1:]]
+    assert fences == [("boltmesh", "slow"), ("ring", "slow")]
+    fences = [(loop["backend"], loop["fence"]) for loop in report["fast_fence_loops"]]
+    assert fences == [("boltmesh", "fast"), ("ring", "fast")]
+
+
+def test_the_decode_loop_leaves_the_fast_fence_out_when_asked():
+    options = ["--hidden=8", "--layers=1", "--tokens=1", "--mlx", "--fast-sync=off"]
+    bench = execute([COMMAND, "bench", "-n2", "--decode", *options, *PYTHON])
+    assert (bench.status, bench.err) == (0, "")
+    assert "With the slow fence" in bench.out and "fast" not in bench.out

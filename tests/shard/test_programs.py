@@ -42,7 +42,7 @@ def test_generate_answers_once_and_says_how_it_split_in_one_line(model):
     assert (job.status, job.out) == (0, alone(model)), job.err
     assert job.err == (
         f"boltmesh: splitting {model} (11.8 MB) by tensor over 3 ranks; "
-        "the ranks hold 4.3 MB, 4.3 MB and 4.3 MB\n"
+        "the ranks hold 4.3 MB, 4.3 MB and 4.3 MB; the fast fence is on for decode steps only\n"
     )
 
 

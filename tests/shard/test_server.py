@@ -15,11 +15,11 @@ CACHE_BYTES = 700_000
 
 
 @contextlib.contextmanager
-def post(port, prompt, **fields):
+def post(port, prompt, path="/v1/completions", **fields):
     with contextlib.closing(
         http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_S)
     ) as connection:
-        connection.request("POST", "/v1/completions", json.dumps({"prompt": prompt} | fields))
+        connection.request("POST", path, json.dumps({"prompt": prompt} | fields))
         with connection.getresponse() as response:
             yield response
 

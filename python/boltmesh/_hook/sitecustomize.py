@@ -76,6 +76,20 @@ def _tell_launcher_of_import() -> None:
         pass  # Under another launcher there is no such file.
 
 
+def _fix_fence(mx: ModuleType) -> None:
+    """Obey `--fast-sync on` or `off` where another launcher has passed only its variable."""
+    asked = os.environ.get("BOLTMESH_FAST_SYNC") or "decode"
+    if asked not in ("decode", "on", "off"):
+        raise RuntimeError(
+            f"boltmesh: BOLTMESH_FAST_SYNC is {asked!r}\n"
+            "  next: set it to decode, on or off, or unset it"
+        )
+    if asked != "decode" and not os.environ.get("MLX_METAL_FAST_SYNCH"):
+        os.environ["MLX_METAL_FAST_SYNCH"] = str(int(asked == "on"))
+        if hasattr(getattr(mx, "config", None), "update"):  # MLX may have read the variable.
+            mx.config.update("MLX_METAL_FAST_SYNCH", int(asked == "on"))
+
+
 def _patch_mlx(mx: ModuleType, name_library: Callable[[], None] | None) -> None:
     """Replace `init`, `is_available` and `sum_scatter` in `mx.distributed`."""
     distributed = mx.distributed
@@ -93,6 +107,7 @@ def _patch_mlx(mx: ModuleType, name_library: Callable[[], None] | None) -> None:
                 name_library()
             if not mlx_is_available("mpi"):
                 raise _load_error()
+            _fix_fence(mx)
             is_ready = True
             _patch_imported(_PATCHED[1:], None)
         return is_ready

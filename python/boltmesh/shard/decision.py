@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from . import shares, standins
+from .fence import Choice
 from .flow import Uncuttable
 from .grid import Grid
 from .machines import Machine
@@ -98,7 +99,7 @@ class Decision:
     def revise(self, placement: Placement) -> Placement:
         return self.check_fit(Placement(self.contents, placement.bounds, placement.shares))
 
-    def announce(self, placement: Placement) -> None:
+    def announce(self, placement: Placement, fence: Choice) -> None:
         if self.grid.rank != 0:
             return
         grid, bounds = self.grid, placement.bounds
@@ -108,7 +109,8 @@ class Decision:
         text += _manner(grid.width, grid.depth)
         if grid.depth > 1:
             text += f" with {listed([str(b - a) for a, b in zip(bounds, bounds[1:])])} layers"
-        say(f"{text}; the ranks hold {held}")
+        say(f"{text}; the ranks hold {held}; {fence.summary}")
+        fence.warn()
 
     def name_whole_blocks(self) -> None:
         if self.grid.rank != 0 or self.grid.width == 1:

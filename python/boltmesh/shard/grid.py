@@ -35,13 +35,17 @@ def cable_order(cabled: Callable[[int, int], bool], count: int) -> list[int]:
     return list(range(count))
 
 
+def _matrix() -> list[list[object]] | None:
+    """The job's device matrix, unless the program has removed its file since it joined."""
+    file = Path(os.environ.get("MLX_IBV_DEVICES") or os.environ.get("JACCL_IBV_DEVICES") or "")
+    return json.loads(file.read_bytes()) if file.is_file() else None
+
+
 def _along_cables(group: Group) -> list[int]:
     world = mx.distributed.init()
     ranks = all_gather_value(world.rank(), group)
     order = None
-    file = os.environ.get("MLX_IBV_DEVICES") or os.environ.get("JACCL_IBV_DEVICES")
-    if file and group.rank() == 0:
-        matrix = json.loads(Path(file).read_bytes())
+    if group.rank() == 0 and (matrix := _matrix()):
         order = cable_order(lambda a, b: bool(matrix[ranks[a]][ranks[b]]), len(ranks))
     return all_gather_value(order, group)[0] or list(range(len(ranks)))
 
@@ -79,6 +83,15 @@ class Grid:
             stage, place = divmod(order.index(group.rank()), width)
             _splits[group, width] = group.split(stage, place), group.split(place, stage)
         return cls(*_splits[group, width])
+
+    def is_cabled(self) -> bool:
+        """Whether cables lead from each of its ranks to the others, if need be through the rest."""
+        if not (matrix := _matrix()):
+            return False
+        reached = self.world_ranks[:1]
+        for rank in reached:
+            reached += [far for far, end in enumerate(matrix[rank]) if end and far not in reached]
+        return set(self.world_ranks) <= set(reached)
 
     def all_gather(self, value: T) -> list[T]:
         stages = all_gather_value(all_gather_value(value, self.tensor), self.pipeline)

@@ -10,10 +10,10 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import utils
 
-from . import checkpoint, machines, options, transfer
+from . import checkpoint, fence, machines, options, transfer
 from .decision import Decision
 from .grid import Grid
-from .messages import SplitError, say
+from .messages import SplitError
 from .modules import Module, intercept, parameters, put
 from .placement import Contents
 from .survey import Survey
@@ -84,9 +84,14 @@ def _survey(name: str, grid: Grid, model: Module, context: int) -> Contents:
     )
 
 
-def _use_stock(name: str, grid: Grid, reason: str) -> None:
-    if grid.rank == 0:
-        say(f"using mlx-lm's own pipeline for {name}, as {reason}; each Mac reads its own files")
+def _choose_fence(grid: Grid, config: dict[str, Any]) -> fence.Choice:
+    """Switching can change the order of evaluations, so all ranks do it or none."""
+    choices = grid.all_gather(fence.choose(config, grid.depth == 1 and grid.is_cabled()))
+    return next((choice for choice in choices if not choice.switches), choices[0])
+
+
+def _stock_notice(name: str, reason: str) -> str:
+    return f"using mlx-lm's own pipeline for {name}, as {reason}; each Mac reads its own files"
 
 
 def load(
@@ -95,15 +100,14 @@ def load(
     tensor_group: Group | None,
     tokenizer_config: dict[str, Any] | None,
     trust_remote_code: bool,
-) -> tuple[Module, Any, dict[str, Any]] | None:
-    """The model, its tokenizer and its config; or None if only mlx-lm's own pipeline will do."""
+) -> tuple[Module, Any, dict[str, Any]] | str:
+    """The model, its tokenizer and its config; or what to say if only mlx-lm's pipeline will do."""
     name = str(repo)
     asked = options.read(mx.distributed.init().size())
     grid = _arrange(asked, pipeline_group, tensor_group)
     stock_may_do = grid.width == 1 and not asked.shares
     if stock_may_do and checkpoint.is_spread(name, grid):
-        _use_stock(name, grid, "no Mac has all its files")
-        return None
+        return _stock_notice(name, "no Mac has all its files")
     built = _build(name, grid, tokenizer_config or {"trust_remote_code": True}, trust_remote_code)
     model = built.model
     if grid.size == 1:
@@ -116,12 +120,13 @@ def load(
         has_own = hasattr(getattr(model, "model", None), "pipeline")
         if not (stock_may_do and has_own) or grid.depth > len(contents.survey.layers):
             raise decision.refusal(obstacle)
-        _use_stock(name, grid, obstacle)
-        return None
+        return _stock_notice(name, obstacle)
     placement = decision.place()
-    decision.announce(placement)
+    choice = _choose_fence(grid, built.config)
+    decision.announce(placement, choice)
     transfer.load_shares(model, name, grid, built.readers, placement, decision.revise)
     decision.name_whole_blocks()
+    fence.attach(model, choice.switches)
     return model, built.tokenizer, built.config
 
 
@@ -144,4 +149,5 @@ def load_draft(name: str) -> tuple[Module, Any]:
                 put(built.model, path, array)
     grid.all_gather(None)  # No rank's GPU starts to wait for one that is still loading.
     intercept(built.model, _as_rank_0)
+    fence.attach(built.model, fence.is_switched())
     return built.model, built.tokenizer

@@ -64,6 +64,18 @@ def _forget_dropped_models() -> None:
 def _sharded_load(stock: Callable[..., Any]) -> Callable[..., Any]:
     import mlx.core as mx
 
+    def theirs(notice: str, is_first: bool, *args: Any, **kwargs: Any) -> Any:
+        from . import fence
+
+        choice = fence.choose({}, is_tensor_over_cables=False)
+        if is_first:
+            say(f"{notice}; {choice.summary}")
+            choice.warn()
+        result = stock(*args, **kwargs)
+        if choice.switches or fence.is_switched():
+            fence.attach(result[0], choice.switches)
+        return result
+
     def ours(
         repo: Any,
         pipeline_group: Any = None,
@@ -77,22 +89,23 @@ def _sharded_load(stock: Callable[..., Any]) -> Callable[..., Any]:
 
         _forget_dropped_models()
         loaded = load(repo, pipeline_group, tensor_group, tokenizer_config, trust_remote_code)
-        if loaded is not None:
+        if not isinstance(loaded, str):
             return loaded if return_config else loaded[:2]
         group = pipeline_group or tensor_group or mx.distributed.init()
         extra = {"tokenizer_config": tokenizer_config, "trust_remote_code": trust_remote_code}
-        result = stock(repo, group, None, return_config, **extra)
+        result = theirs(loaded, group.rank() == 0, repo, group, None, return_config, **extra)
         _trim_together(result[0], group)
         return result
 
     @functools.wraps(stock)
     def sharded_load(*args: Any, **kwargs: Any) -> Any:
+        from . import fence
+
+        fence.slow_down()
         rank = mx.distributed.init().rank()
         if (reason := why_stock(rank)) is None:
             return ours(*args, **kwargs)
-        if rank == 0:
-            say(f"using mlx-lm's own loader, because {reason}")
-        return stock(*args, **kwargs)
+        return theirs(f"using mlx-lm's own loader, because {reason}", rank == 0, *args, **kwargs)
 
     return sharded_load
 

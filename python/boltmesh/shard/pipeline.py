@@ -15,13 +15,14 @@ from typing import Any, cast
 import mlx.core as mx
 
 from . import standins
+from .fence import LONGEST_DECODE_STEP
 from .flow import Layer, Slot
 from .modules import Module, arrays_in, intercept, map_arrays
 from .tensor import Collectives
 from .trace import by_key, slots
 from .wire import Group, receive_array, receive_value, send_array, send_value
 
-longest_decode_step = 8
+longest_decode_step = LONGEST_DECODE_STEP
 """Longer calls with a cache read a prompt. Their logits are seldom used, so no stage waits for the
 last one unless they are, and the stages work on different parts of the prompt at once."""
 

@@ -66,7 +66,7 @@ pub(crate) fn wait() {
     if FAILED_CALLS.load(Relaxed) > 0 {
         // A thread that has been stopped may hold a lock of the allocator's.
         process::write(
-            "boltmesh: warning: this process is still computing, but ends now; with MLX's fast fence on, its GPU may stay busy until the Mac restarts\n",
+            "boltmesh: warning: this process is still computing, but ends now; with MLX's fast fence on, its GPU may stay busy until the Mac restarts; --fast-sync off avoids that\n",
         );
     }
 }

@@ -156,6 +156,8 @@ fn known_deaths_are_explained() {
             134,
             "--prefill-step-size",
         ),
+        ("echo 'GPU Timeout Error' >&2; exit 1", 1, "--fast-sync off"),
+        ("echo 'GPU Hang Error' >&2; exit 1", 1, "--fast-sync off"),
         (
             "echo 'No route to host (os error 65)' >&2; exit 1",
             1,

@@ -50,6 +50,25 @@ fn settings_are_inherited_and_facts_about_another_job_are_not() {
 }
 
 #[test]
+fn fast_sync_sets_mlxs_variable_unless_the_user_has() {
+    let site = Site::new();
+    let run = |options: &str, env: &[(&str, &str)]| {
+        let script = "echo $BOLTMESH_FAST_SYNC/$MLX_METAL_FAST_SYNCH";
+        let mut command = site.shell(&format!("-n 1 {options}"), script);
+        command.envs(env.iter().copied()).finish()
+    };
+    assert_eq!(run("", &[]).output(), "/\n");
+    assert_eq!(run("--fast-sync decode", &[]).output(), "decode/\n");
+    let (on, empty) = (("BOLTMESH_FAST_SYNC", "on"), ("MLX_METAL_FAST_SYNCH", ""));
+    assert_eq!(run("", &[on, empty]).output(), "on/1\n");
+    assert_eq!(run("--fast-sync off", &[on]).output(), "off/0\n");
+    let overridden = run("--fast-sync off --env MLX_METAL_FAST_SYNCH=1", &[]);
+    let overridden = overridden.expect(0, "which overrides --fast-sync off");
+    assert_eq!(overridden.stdout, "off/1\n");
+    run("", &[("BOLTMESH_FAST_SYNC", "1")]).expect(2, "set it to decode, on or off");
+}
+
+#[test]
 fn only_keeps_its_hosts_in_its_order_with_the_cables_among_them() {
     let site = site_with_a_line();
     let script = r#"echo $MLX_RANK $BOLTMESH_HOST $BOLTMESH_SHARES $(cat "$MLX_IBV_DEVICES")"#;

@@ -423,7 +423,7 @@ fn settings(root: &Node, findings: &mut Vec<Finding>) {
             let cause = "MLX_METAL_FAST_SYNCH=1 makes each collective cheaper, but has left GPUs stuck \
                  until a reboot";
             findings.push(
-                Finding::note("env", cause, "remove it if a GPU sticks at 100%")
+                Finding::note("env", cause, "remove it: boltmesh run then uses the fast fence for decode steps only, as --fast-sync decode")
                     .at(node.offset_bytes),
             );
         }

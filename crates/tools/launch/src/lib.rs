@@ -7,6 +7,7 @@
 pub mod agent;
 pub mod build;
 pub mod environment;
+pub mod fence;
 pub mod generate;
 pub mod launcher;
 mod only;

@@ -11,7 +11,9 @@ use boltmesh_output::files::read_bounded;
 use boltmesh_output::{usage, warn};
 use clap::builder::RangedU64ValueParser;
 
+use crate::fence::{self, FastSync};
 use crate::topology::Topology;
+use crate::wire::value_of;
 use crate::{environment, only};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -66,6 +68,9 @@ pub struct LaunchOptions {
     /// Seconds before a silent rank fails the job; joining waits six times as long [default: 10]
     #[arg(long, value_name = "SECONDS", value_parser = positive_seconds)]
     timeout: Option<Duration>,
+    /// When MLX uses its fast fence, which speeds up collectives but can hang a GPU [default: decode for a tensor split over cables, or else off]
+    #[arg(long, value_name = "WHEN")]
+    fast_sync: Option<FastSync>,
 }
 
 #[derive(clap::Args)]
@@ -210,8 +215,9 @@ impl LaunchOptions {
             ("LINK", (self.link == Some(Link::Tcp)).then(|| "tcp".into())),
             ("TIMEOUT", self.timeout.map(in_seconds)),
         ]));
-        let timeout = env.iter().rfind(|(name, _)| name == "BOLTMESH_TIMEOUT");
-        let timeout = timeout.and_then(|(_, value)| positive_seconds(value.to_str()?).ok());
+        fence::apply(self.fast_sync, &mut env)?;
+        let timeout = value_of(&env, "BOLTMESH_TIMEOUT");
+        let timeout = timeout.and_then(|value| positive_seconds(value.to_str()?).ok());
         let is_remote = |host: &&Host| !Host::is_local(&host.ssh);
         Ok(Cluster {
             hosts: (0..ranks)

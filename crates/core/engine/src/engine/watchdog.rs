@@ -268,7 +268,7 @@ impl Engine {
         let slow = *chain(&view, own).last().expect("a chain holds its start");
         if view[slow].status.waits.is_empty() {
             let text = format!(
-                "rank {own} has waited {} for {}, {}; it is alive, so the wait goes on",
+                "rank {own} has waited {} for {}, {}; it is alive, so the wait goes on (if a GPU is stuck, try --fast-sync off)",
                 seconds(limit),
                 self.name(slow),
                 self.whereabouts(slow),

@@ -75,6 +75,12 @@ def join(mx: Any, backend: str, ranks: int) -> Any:
         return mx.distributed.init(strict=True, backend=name)
 
 
+def is_fence_fast(mx: Any) -> bool:
+    if hasattr(getattr(mx, "config", None), "get"):
+        return bool(mx.config.get("MLX_METAL_FAST_SYNCH", 0))
+    return (os.environ.get("MLX_METAL_FAST_SYNCH") or "0") != "0"
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     request = json.loads(sys.argv[1])
@@ -117,6 +123,7 @@ def main() -> None:
             "token_p99_us": sorted(slowest[0])[-(-99 * tokens // 100) - 1],
             "kernels_us": statistics.median_low(slowest[1]),
             "device": mx.default_device().type.name,
+            "fence": "fast" if is_fence_fast(mx) else "slow",
             "mlx": getattr(mx, "__version__", "unknown"),
         }
         print("boltmesh-report", json.dumps(report), flush=True)

@@ -7,9 +7,9 @@ use boltmesh::{DType, Op};
 use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::count;
 use boltmesh_hub::checkpoint::Checkpoint;
-use boltmesh_launch::launcher;
 use boltmesh_launch::options::{Cluster, up_to};
 use boltmesh_launch::python::Python;
+use boltmesh_launch::{fence, launcher};
 use boltmesh_output::table::{Table, time};
 use boltmesh_output::{byte_size, diagnose, print, tell, usage};
 use clap::ValueEnum;
@@ -44,7 +44,7 @@ pub struct Options {
     /// Tokens to time
     #[arg(long, value_name = "N", default_value = "100", value_parser = up_to(100_000))]
     tokens: usize,
-    /// Also run the loop through MLX
+    /// Also run the loop through MLX, with its slow and its fast fence, unless --fast-sync is on or off
     #[arg(long)]
     mlx: bool,
     /// What MLX communicates with; several may be given
@@ -81,6 +81,22 @@ impl Backend {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Fence {
+    Slow,
+    Fast,
+}
+
+impl Fence {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Slow => "slow",
+            Self::Fast => "fast",
+        }
+    }
+}
+
 /// What rank 0 of the MLX loop reports.
 #[derive(Deserialize)]
 struct ThroughMlx {
@@ -89,6 +105,7 @@ struct ThroughMlx {
     /// The same token with its kernels alone.
     kernels_us: f64,
     device: String,
+    fence: Fence,
     mlx: String,
 }
 
@@ -105,6 +122,7 @@ struct Row {
     /// Only on boltmesh is it known how much of an all-reduce is the library's.
     hand_off_us: Option<f64>,
     device: Option<String>,
+    fence: Option<Fence>,
     mlx: Option<String>,
 }
 
@@ -199,11 +217,23 @@ impl Options {
             all_reduce_us: each(figure.median_us),
             hand_off_us: None,
             device: None,
+            fence: None,
             mlx: None,
         }];
         let (stop, mut failed) = (launcher::stop_signal()?, Vec::new());
-        for &backend in backends {
-            let timed = self.through_mlx(cluster, &token, backend, python);
+        // The fast fence comes last, so that a GPU that it hangs has spoilt no other figure.
+        let mut passes = vec![cluster.clone()];
+        if fence::fixed_value(&cluster.env).is_none() {
+            let mut fast = cluster.clone();
+            fast.env.push((fence::VARIABLE.into(), "1".into()));
+            passes.push(fast);
+        }
+        let each_backend = |pass| backends.iter().map(move |&backend| (pass, backend));
+        for (pass, backend) in passes.iter().flat_map(each_backend) {
+            if failed.contains(&backend) {
+                continue;
+            }
+            let timed = self.through_mlx(pass, &token, backend, python);
             if let Some(code) = stop() {
                 return Ok(code.into());
             }
@@ -229,12 +259,16 @@ impl Options {
                 hand_off_us: (backend == Backend::Boltmesh)
                     .then(|| all_reduce_us - each(figure.median_us)),
                 device: Some(timed.device),
+                fence: Some(timed.fence),
                 mlx: Some(timed.mlx),
             });
         }
+        let is_second_pass = |row: &&Row| passes.len() > 1 && row.fence == Some(Fence::Fast);
+        let (fast_fence_loops, loops): (Vec<_>, Vec<_>) = rows.iter().partition(is_second_pass);
         let report = json!({
             "version": 1, "ranks": ranks, "hidden": token.hidden, "batch": self.batch, "dtype": token.case.dtype.to_string(),
-            "bytes": token.case.bytes(), "all_reduces_per_token": token.all_reduces, "tokens": self.tokens, "loops": rows, "failed": failed,
+            "bytes": token.case.bytes(), "all_reduces_per_token": token.all_reduces, "tokens": self.tokens,
+            "loops": loops, "fast_fence_loops": fast_fence_loops, "failed": failed,
         });
         print(match as_json {
             true => format!("{report:#}\n"),
@@ -322,6 +356,7 @@ fn text(token: &Token, rows: &[Row], native: &Report) -> String {
         let kernels = row.kernels_us.map(time).unwrap_or_default();
         [
             ("<loop", name),
+            ("<fence", row.fence.map_or("", Fence::name).into()),
             ("token p50", time(row.token_us)),
             ("token p99", time(row.token_p99_us)),
             ("kernels alone", kernels),
@@ -337,18 +372,23 @@ fn text(token: &Token, rows: &[Row], native: &Report) -> String {
         native.cluster(),
         table.text()
     );
-    if let Some(us) = rows.iter().find_map(|row| row.hand_off_us) {
-        let in_all = time(us * token.all_reduces as f64);
+    if rows.iter().any(|row| row.fence.is_some()) {
+        text.push('\n');
+    }
+    for (us, fence) in rows.iter().filter_map(|row| row.hand_off_us.zip(row.fence)) {
+        let (fence, in_all) = (fence.name(), time(us * token.all_reduces as f64));
         text += &match us > 0.0 {
             true => format!(
-                "\nMLX adds {} to each all-reduce, and {in_all} to a token.\n",
+                "With the {fence} fence, MLX adds {} to each all-reduce, and {in_all} to a token.\n",
                 time(us)
             ),
-            false => "\nWhat MLX adds is lost in the noise of this run.\n".into(),
+            false => {
+                format!("With the {fence} fence, what MLX adds is lost in the noise of this run.\n")
+            }
         };
     }
     if rows.iter().any(|row| row.device.as_deref() == Some("cpu")) {
-        text += "MLX ran on the CPU, so these figures hold no hand-off to a GPU.\n";
+        text += "MLX ran on the CPU, so these figures hold no hand-off to a GPU, and the fence changes nothing.\n";
     }
     text + &native.footer()
 }

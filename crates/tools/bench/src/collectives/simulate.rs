@@ -11,7 +11,7 @@ use super::case::{Case, Collective};
 use super::report::Figure;
 
 /// The options that only real ranks heed.
-pub const CONFLICTS: [&str; 13] = [
+pub const CONFLICTS: [&str; 14] = [
     "hosts",
     "iterations",
     "seconds",
@@ -20,6 +20,7 @@ pub const CONFLICTS: [&str; 13] = [
     "env",
     "grace",
     "timeout",
+    "fast_sync",
     "deadline",
     "depth",
     "workers",

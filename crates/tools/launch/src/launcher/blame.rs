@@ -213,7 +213,12 @@ fn known_death(stderr: &str, how: &End, uses_rdma: bool) -> Option<(&'static str
         ]) {
             (
                 "Metal's watchdog ended it: the GPU waited some seconds for another rank, as happens in a long prefill",
-                "use a smaller --prefill-step-size, or split by tensor rather than by pipeline",
+                "use a smaller --prefill-step-size, or split by tensor rather than by pipeline; if it was generating tokens, try --fast-sync off",
+            )
+        } else if says(&["kIOGPUCommandBufferCallbackErrorHang", "GPU Hang Error"]) {
+            (
+                "its GPU hung, which MLX's fast fence is reported to cause",
+                "restart that Mac if its GPU stays busy, and run with --fast-sync off",
             )
         } else if says(&["kIOGPUCommandBufferCallbackErrorOutOfMemory"]) {
             (
