@@ -56,23 +56,17 @@ def point_mlx_here() -> None:
 
 
 def _name_library() -> None:
+    from ._hook.sitecustomize import is_loaded
+
     path = library_path()
     if os.environ.get("MLX_MPI_LIBNAME") != path:
         os.environ["MLX_MPI_LIBNAME"] = path
         mx = sys.modules.get("mlx.core")
         # MLX reads the variable once, when it first looks for a back end.
-        if mx is not None and not (mx.distributed.is_available("mpi") and _is_loaded(path)):
+        if mx is not None and not (mx.distributed.is_available("mpi") and is_loaded(path)):
             load()  # If it cannot be loaded at all, that is the better explanation.
             raise Error(
                 "MLX chose its back end before boltmesh was set up\n"
                 "  next: put `import boltmesh.auto` before the first use of mx.distributed, "
                 "or set MLX_MPI_LIBNAME to what `boltmesh lib-path` prints"
             )
-
-
-def _is_loaded(path: str) -> bool:
-    try:
-        ctypes.CDLL(path, os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True

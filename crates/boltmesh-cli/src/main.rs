@@ -1,6 +1,7 @@
 //! The `boltmesh` command.
 
 mod advice;
+mod enable;
 mod jobs;
 mod limits;
 mod macs;
@@ -38,6 +39,8 @@ enum Command {
     Compare(Box<compare::Args>),
     #[command(flatten)]
     Macs(macs::Command),
+    #[command(flatten)]
+    Enable(enable::Command),
     #[command(flatten)]
     Limits(limits::Command),
     #[command(flatten)]
@@ -87,6 +90,7 @@ fn main() -> ExitCode {
         Command::Trace(args) => trace::run(args),
         Command::Compare(args) => compare::run(*args),
         Command::Macs(command) => command.run(),
+        Command::Enable(command) => command.run(),
         Command::Limits(command) => command.run(),
         Command::Advice(command) => command.run(),
         Command::Manual(command) => command.run(&Cli::command()),

@@ -2,6 +2,8 @@
 
 `boltmesh run` puts this file first on PYTHONPATH, so every Python in the job imports it at
 start-up. It must therefore stay one file, import little, and run on any Python 3.
+`boltmesh enable` copies it into an environment, as the package `_boltmesh_enabled`, which a `.pth`
+file imports at start-up.
 
 MLX reaches boltmesh through its MPI back end. That leaves three gaps, which are closed here
 when `mlx.core` is imported: `backend="jaccl"` would go past boltmesh, the MPI back end has no
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 _PROGRAMS = ("mlx_lm.generate", "mlx_lm.server")
 _PATCHED = ("mlx.core", "mlx_lm.utils", *_PROGRAMS)
+_LOADER = "_boltmesh_shard"
+_IS_ENABLED = __name__ == "_boltmesh_enabled"
 
 
 def is_rank() -> bool:
@@ -34,8 +38,26 @@ def is_rank() -> bool:
     env = os.environ
     has_rank = bool(env.get("MLX_RANK") or env.get("JACCL_RANK"))
     has_matrix = bool(env.get("MLX_IBV_DEVICES") or env.get("JACCL_IBV_DEVICES"))
+    if _IS_ENABLED:  # Nobody has asked for boltmesh in this program, so only JACCL's jobs count.
+        return has_rank and has_matrix
     launched_for_ring = "MLX_HOSTFILE" in env and not has_matrix
     return has_rank and not launched_for_ring
+
+
+def _named_library() -> str | None:
+    """The library that MLX is told to load, if it is boltmesh's."""
+    path = os.environ.get("MLX_MPI_LIBNAME", "")
+    return path if os.path.basename(path).startswith("libboltmesh_mpi") else None
+
+
+def is_loaded(path: str) -> bool:
+    import ctypes
+
+    try:
+        ctypes.CDLL(path, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 def _load_error() -> RuntimeError:
@@ -48,9 +70,14 @@ def _load_error() -> RuntimeError:
     except OSError as error:
         cause = str(error)
         advice = "set MLX_MPI_LIBNAME to what `boltmesh lib-path` prints on this machine"
+        if _IS_ENABLED:
+            advice = "run `boltmesh enable` again on this machine"
     else:
         cause = "the library loads, but this build of MLX does not accept it"
         advice = "pip install --upgrade mlx"
+        if _IS_ENABLED:
+            cause += ", or chose its back ends before the program set JACCL's variables"
+            advice = f"start the program with MLX_MPI_LIBNAME={library}, or run `boltmesh disable`"
     return RuntimeError(
         f"boltmesh: MLX cannot use {library}, so each rank would run alone\n"
         f"  {cause}\n"
@@ -105,7 +132,8 @@ def _patch_mlx(mx: ModuleType, name_library: Callable[[], None] | None) -> None:
         if not is_ready and is_rank():
             if name_library:
                 name_library()
-            if not mlx_is_available("mpi"):
+            # An Open MPI that MLX has found earlier is available too.
+            if not mlx_is_available("mpi") or not is_loaded(os.environ.get("MLX_MPI_LIBNAME", "")):
                 raise _load_error()
             _fix_fence(mx)
             is_ready = True
@@ -132,7 +160,10 @@ def _patch_mlx(mx: ModuleType, name_library: Callable[[], None] | None) -> None:
             ) from error
 
     def is_available(backend: str = "any") -> bool:
-        return bool(mlx_is_available("mpi" if in_job() and backend == "jaccl" else backend))
+        if in_job():
+            return bool(mlx_is_available("mpi" if backend == "jaccl" else backend))
+        # MLX looks for an MPI library only once, which must not be before ours is named.
+        return bool((backend == "any" and mlx_is_available("ring")) or mlx_is_available(backend))
 
     def sum_scatter(x: Any, *, group: Any = None, stream: Any = None) -> Any:
         if not in_job():
@@ -165,9 +196,11 @@ def _patch(module: ModuleType, name_library: Callable[[], None] | None) -> None:
         return
     from importlib import import_module
 
-    # `boltmesh run` puts the package beside this file, since boltmesh need not be installed.
-    carried = os.path.isdir(os.path.join(os.path.dirname(__file__), "_boltmesh_shard"))
-    import_module("_boltmesh_shard.patches" if carried else "boltmesh.shard.patches").patch(module)
+    # `run` and `enable` put the package beside this file, since boltmesh need not be installed.
+    loader = "boltmesh.shard"
+    if os.path.isdir(os.path.join(os.path.dirname(__file__), _LOADER)):
+        loader = f"{__name__}.{_LOADER}" if _IS_ENABLED else _LOADER
+    import_module(f"{loader}.patches").patch(module)
 
 
 def _patch_imported(names: Sequence[str], name_library: Callable[[], None] | None) -> None:
@@ -246,12 +279,23 @@ def install(name_library: Callable[[], None] | None = None) -> None:
     It is if `MLX_MPI_LIBNAME` says so, or with `name_library`, which sets that variable and is
     called once the process is a rank.
     """
-    library = os.path.basename(os.environ.get("MLX_MPI_LIBNAME", ""))
-    if not (name_library or library.startswith("libboltmesh_mpi")):
+    if not (name_library or _named_library()):
         return
     _patch_imported(_PATCHED, name_library)
     if not any(type(finder).__name__ == "_MlxFinder" for finder in sys.meta_path):
         sys.meta_path.insert(0, _MlxFinder(name_library))
+
+
+def _name_enabled_library() -> None:
+    name = "libboltmesh_mpi" + (".dylib" if sys.platform == "darwin" else ".so")
+    own = os.path.join(os.path.dirname(__file__), name)
+    os.environ["MLX_MPI_LIBNAME"] = _named_library() or own
+
+
+def _is_under_run() -> bool:
+    """Whether boltmesh's launcher has brought its own hook. It may even want the real JACCL."""
+    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return any(os.path.isdir(os.path.join(folder, _LOADER)) for folder in folders)
 
 
 def _input_as_given(prompt: object = "", /) -> str:
@@ -269,3 +313,5 @@ if __name__ == "sitecustomize":
         vars(sys.modules["builtins"])["input"] = _input_as_given
     install()
     _run_shadowed()
+elif _IS_ENABLED and not _is_under_run():
+    install(_name_enabled_library)

@@ -27,7 +27,7 @@ pub enum Link {
 }
 
 // The options that hold whether or not the ranks make collectives.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Ranks")]
 pub struct LaunchOptions {
     /// Start N ranks on this machine
@@ -119,6 +119,18 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// A rank on each host of a file, or one on this machine, for work that needs no cable.
+    pub fn of_hosts(hostfile: Option<PathBuf>) -> Result<Self> {
+        let options = LaunchOptions {
+            ranks: hostfile.is_none().then_some(1),
+            hostfile,
+            link: Some(Link::Tcp),
+            grace: Duration::from_secs(5),
+            ..LaunchOptions::default()
+        };
+        options.resolve()
+    }
+
     /// How long each end of an ssh connection believes in a silent other end.
     pub fn patience(&self) -> Duration {
         // Ranks with cables outlive the network, and ssh may take as long again to resume.

@@ -101,6 +101,7 @@ pub(super) fn health(macs: &[Mac]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for mac in macs {
         let own = [
+            exo_on_boltmesh(mac),
             exo(mac),
             leftover_ranks(mac),
             sleep(mac),
@@ -123,8 +124,22 @@ fn kill_command(mac: &Mac, exo: bool) -> Option<String> {
     (!pids.is_empty()).then(|| command_on(&mac.name, &format!("kill {}", pids.join(" "))))
 }
 
+/// A note for an exo that `boltmesh enable` has moved to boltmesh, and so is wanted.
+fn exo_on_boltmesh(mac: &Mac) -> Option<Finding> {
+    let mut exos = mac.processes.iter().filter(|process| process.is_exo);
+    exos.find(|process| mac.enabled_pids.contains(&process.pid))?;
+    Some(Finding::note(
+        "exo",
+        format!(
+            "exo is running on {}, in an environment that uses boltmesh",
+            mac.name
+        ),
+        "restart it if it is older than `boltmesh enable`, and quit it before you start a job of your own",
+    ))
+}
+
 fn exo(mac: &Mac) -> Option<Finding> {
-    match kill_command(mac, true) {
+    match kill_command(mac, true).filter(|_| exo_on_boltmesh(mac).is_none()) {
         Some(kill) => Some(Finding::error(
             "exo",
             format!(
@@ -132,7 +147,9 @@ fn exo(mac: &Mac) -> Option<Finding> {
                  settings",
                 mac.name
             ),
-            format!("quit it: {kill}"),
+            format!(
+                "quit it: {kill}\nor, to run it on boltmesh, give its Python to: boltmesh enable --python"
+            ),
         )),
         None => mac.exo_daemon.then(|| {
             Finding::warning(

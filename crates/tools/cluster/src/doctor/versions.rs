@@ -24,7 +24,24 @@ pub(super) fn compare(macs: &[Mac]) -> Vec<Finding> {
             .into_iter()
             .filter_map(|package| lacking(macs, package)),
     );
+    findings.extend(unevenly_enabled(macs));
     findings
+}
+
+/// Under another launcher, ranks on JACCL and on boltmesh, or on two builds, cannot join one job.
+fn unevenly_enabled(macs: &[Mac]) -> Option<Finding> {
+    let (_, odd, described) = minority(macs, |mac| {
+        mac.answered.then(|| match &mac.enabled_build {
+            Some(build) => format!("enabled with {build}"),
+            None => "not enabled".to_owned(),
+        })
+    })?;
+    let finding = Finding::warning(
+        "enable-differs",
+        format!("a job that another launcher starts would fail, as boltmesh is {described}"),
+        "run `boltmesh enable` or `boltmesh disable` with --hostfile, and the same --python",
+    );
+    Some(odd.into_iter().fold(finding, Finding::on))
 }
 
 /// The Mac's version of a package, unless it is one that no other Mac should be brought to.
@@ -100,12 +117,11 @@ fn lacking(macs: &[Mac], package: &str) -> Option<Finding> {
     Some(names.fold(finding, Finding::on))
 }
 
-/// Blames the Macs that are not in the largest group.
-fn differing(
+/// If the Macs differ: the usual value, the Macs that have another, and who has which, in words.
+fn minority(
     macs: &[Mac],
-    what: &str,
     version: impl Fn(&Mac) -> Option<String>,
-) -> Option<Finding> {
+) -> Option<(String, Vec<&str>, String)> {
     let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
     for (mac, version) in macs.iter().filter_map(|mac| Some((mac, version(mac)?))) {
         match groups.iter_mut().find(|(known, _)| *known == version) {
@@ -120,18 +136,28 @@ fn differing(
         .map(|(version, names)| format!("{version} on {}", list(names)))
         .collect();
     let odd = odd.iter().flat_map(|(_, names)| names).copied();
+    Some((usual.clone(), odd.collect(), described.join("; ")))
+}
+
+/// Blames the Macs that are not in the largest group.
+fn differing(
+    macs: &[Mac],
+    what: &str,
+    version: impl Fn(&Mac) -> Option<String>,
+) -> Option<Finding> {
+    let (usual, odd, described) = minority(macs, version)?;
     let next = match what {
         "macOS" => {
             "bring all to one build in System Settings > General > Software Update".to_owned()
         }
         _ => format!(
             "on {}: pip install {}",
-            list(odd.clone()),
+            list(&odd),
             shell_word(&format!("{what}=={usual}"))
         ),
     };
-    let cause = format!("{what} versions differ: {}", described.join("; "));
-    Some(odd.fold(
+    let cause = format!("{what} versions differ: {described}");
+    Some(odd.into_iter().fold(
         Finding::warning("versions-differ", cause, next),
         Finding::on,
     ))

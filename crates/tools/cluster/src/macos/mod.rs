@@ -38,6 +38,8 @@ const MEMORY: &str = "sysctl -n hw.memsize";
 const WIRED_LIMIT: &str = "sysctl -n iogpu.wired_limit_mb";
 const PS: &str = "ps -axo pid,command";
 pub(crate) const PACKAGES: [&str; 2] = ["mlx", "mlx-lm"];
+/// The file by which `boltmesh enable` starts its hook. Its first line ends with the build.
+const ENABLE_FILE: &str = "boltmesh-enable.pth";
 /// Runs the chosen Python, or fails with status 1 where there is none. Without the developer tools,
 /// /usr/bin/python3 only opens a dialog that offers them.
 const RUN_PYTHON: &str = concat!(
@@ -83,6 +85,21 @@ fn package_script(pythons: &[String]) -> String {
     framed("python", &choose) + &versions.concat()
 }
 
+/// Lines of script that ask whether `enable` has changed the chosen Python's environment, and for
+/// the ids of exo's processes whose environment it has changed.
+fn enable_script() -> String {
+    let site = "-c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))'";
+    let chosen = format!("site=$({RUN_PYTHON} {site}) && head -n 1 \"$site/{ENABLE_FILE}\"");
+    // The interpreter and the script are the first words, and either may lie in the environment.
+    let prefixes =
+        r#"/exo/ { for (i = 2; i <= 3; i++) if (sub("/bin/[^/]*$", "", $i)) print $1, $i }"#;
+    let running = format!(
+        "{PS} | awk '{prefixes}' | while read -r pid prefix; do \
+         if ls \"$prefix\"/lib/python*/site-packages/{ENABLE_FILE} >/dev/null; then echo \"$pid\"; fi; done"
+    );
+    framed("enabled", &chosen) + &framed("enabled processes", &running)
+}
+
 /// The POSIX shell script whose output [`Mac::parse`] reads. It changes nothing.
 pub fn script(depth: Depth) -> String {
     let mut script = String::new();
@@ -120,6 +137,7 @@ pub fn script(depth: Depth) -> String {
             "cat /Library/LaunchDaemons/io.exo.networksetup.plist >/dev/null",
         );
         script += &package_script(pythons);
+        script += &enable_script();
         // A virtual environment's commands are not on the PATH that ssh gives.
         let in_python = ask_version("boltmesh");
         script += &framed("boltmesh", &format!("{in_python} || boltmesh --version"));
@@ -239,6 +257,10 @@ pub struct Mac {
     pub processes: Vec<Process>,
     /// Whether exo's network daemon is installed.
     pub exo_daemon: bool,
+    /// The ids of processes whose Python environment `boltmesh enable` has changed.
+    pub enabled_pids: Vec<u32>,
+    /// The build that `boltmesh enable` has put into the asked Python's environment.
+    pub enabled_build: Option<String>,
     /// The Python that was asked.
     pub python: String,
     /// What keeps that Python from listening, if anything is known to.
@@ -317,6 +339,10 @@ impl Mac {
                 answers.of("ps -E").unwrap_or_default(),
             ),
             exo_daemon: answers.of("exo").is_some(),
+            enabled_pids: (answers.of("enabled processes").unwrap_or_default().lines())
+                .filter_map(|pid| pid.parse().ok())
+                .collect(),
+            enabled_build: answers.version("enabled"),
             python: answers.of("python").unwrap_or_default().to_owned(),
             firewall: Firewall::read(answers),
             versions: PACKAGES
