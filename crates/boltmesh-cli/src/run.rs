@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use boltmesh_launch::launcher::{self, Job};
 use boltmesh_launch::options::RankOptions;
 use boltmesh_launch::split::SplitOptions;
+use boltmesh_launch::sync::SyncOptions;
 use boltmesh_launch::{environment, generate};
 use boltmesh_output::warn;
 use boltmesh_trace::format::{SLOTS, file_name};
@@ -41,12 +42,17 @@ pub struct Args {
     #[command(flatten)]
     ranks: RankOptions,
     #[command(flatten)]
+    sync: SyncOptions,
+    #[command(flatten)]
     split: SplitOptions,
 }
 
 pub fn run(mut args: Args) -> Result<ExitCode> {
     let mut cluster = args.ranks.resolve()?;
     args.split.apply(&mut cluster)?;
+    if let Some(code) = args.sync.apply(&mut cluster, &args.program[0])? {
+        return Ok(code.into());
+    }
     let facts = [
         (environment::GENERATE, generate::is_program(&args.program)),
         (environment::PROGRESS, std::io::stderr().is_terminal()),

@@ -12,9 +12,11 @@ pub const PROGRESS: &str = "BOLTMESH_PROGRESS";
 pub const GENERATE: &str = "BOLTMESH_GENERATE";
 /// Set if the rank's input is a terminal, whose lines the launcher has edited.
 pub const TERMINAL: &str = "BOLTMESH_TERMINAL";
+/// The environment that `--sync-python` has provided, and then the hosts that use it.
+pub const ENVIRONMENT: &str = "BOLTMESH_ENVIRONMENT";
 
 /// What the launcher tells ranks about this one job, so never inherited.
-const FACTS: &[&str] = &[GENERATE, HOST, PROGRESS, TERMINAL];
+const FACTS: &[&str] = &[ENVIRONMENT, GENERATE, HOST, PROGRESS, TERMINAL];
 
 /// Variables that tie a process to a job, or that would send MLX to another back end.
 const RESERVED: &[&str] = &[

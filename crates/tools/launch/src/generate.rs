@@ -78,7 +78,7 @@ fn is_script(words: &[OsString]) -> bool {
 }
 
 /// `python`, `python3.13t`, or the `Python` of a macOS framework.
-fn is_python(name: &str) -> bool {
+pub(crate) fn is_python(name: &str) -> bool {
     let version = name.strip_prefix("python").or(name.strip_prefix("Python"));
     version.is_some_and(|rest| rest.is_empty() || rest.starts_with('3'))
 }

@@ -16,6 +16,7 @@ pub mod python;
 pub mod registry;
 pub mod split;
 pub mod ssh;
+pub mod sync;
 mod sys;
 pub mod topology;
 pub mod virtual_device;

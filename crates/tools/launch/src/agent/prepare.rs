@@ -18,7 +18,7 @@ use super::events::Events;
 use super::hook;
 use super::terminal::Terminal;
 use crate::wire::{Program, Ready, Refusal, Spec, value_of};
-use crate::{build, environment, sys};
+use crate::{build, environment, sync, sys};
 
 /// Below the ports that Linux and macOS hand out by themselves, so no connection takes ours by chance.
 const PORTS: Range<u16> = 20000..32768;
@@ -44,20 +44,31 @@ impl<'a> Prepared<'a> {
     pub fn new(spec: &'a Spec) -> Result<(Self, Ready), Refusal> {
         let executable = build::executable()?;
         let warning = enter_directory(spec)?;
+        let provided = sync::provided_programs(&spec.env);
         let mut command = match &spec.program {
             Program::Boltmesh => Command::new(executable),
-            Program::User {
-                found: Some(path), ..
-            } if is_executable(path) => Command::new(path),
-            Program::User { name, .. } => Command::new(
-                find_program(name, variable(spec, "PATH"))
-                    .map_err(|error| cannot_run(name, error))?,
-            ),
+            Program::User { name, found } => {
+                let known = (provided.as_ref())
+                    .and_then(|programs| sync::counterpart(programs, name))
+                    .or_else(|| found.clone().filter(|path| is_executable(path)));
+                let search = || find_program(name, variable(spec, "PATH"));
+                Command::new(
+                    (known.map_or_else(search, Ok)).map_err(|error| cannot_run(name, error))?,
+                )
+            }
         };
         for (name, _) in std::env::vars_os().filter(|(name, _)| environment::is_job_wide(name)) {
             command.env_remove(name);
         }
         command.args(&spec.args).envs(spec.env.iter().cloned());
+        if let Some(programs) = provided {
+            if !is_executable(&programs.join("python")) {
+                let cause = format!("{} has gone since it was made", programs.display());
+                return Err(Diagnostic::new(cause, "start again, so that it is made anew").into());
+            }
+            let rest = variable(spec, "PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+            command.env("PATH", [programs.into_os_string(), rest].join(":".as_ref()));
+        }
         if spec.uses_library {
             command.env("MLX_MPI_LIBNAME", build::mpi_library()?);
         }
@@ -198,7 +209,7 @@ fn cannot_run(name: &OsStr, error: io::Error) -> Refusal {
         ErrorKind::NotFound => (
             127,
             "program not found".into(),
-            "install it there, or give its path",
+            "install it there, or give its path; if it is in your Python environment, run --sync-python installs it",
         ),
         ErrorKind::PermissionDenied => (
             126,
