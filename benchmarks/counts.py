@@ -25,7 +25,7 @@ TRACED_CALLS = 80
 LATE_US = 2000
 QEMU = {
     "x86_64": "qemu-x86_64 -cpu max,erms=off",  # Or memcpy is logged a byte at a time.
-    "aarch64": "qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu",
+    "aarch64": "qemu-aarch64 -cpu max,sve=off,pauth=off -L /usr/aarch64-linux-gnu",
 }
 # Rank 0 runs under qemu, which lists each block of instructions and logs each run of it.
 ON_RANK_0 = """

@@ -91,18 +91,22 @@ use_qemu() {
         apt_install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
     fi
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
-    # This core has half-precision arithmetic, and no SVE or pointer authentication to slow qemu down.
-    export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu"
+    # This core has half-precision and BF16 arithmetic. SVE and pointer authentication would slow qemu down.
+    export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu max,sve=off,pauth=off -L /usr/aarch64-linux-gnu"
 }
 
 neon() {
     local log=$CARGO_TARGET_DIR/neon.log
     mkdir -p "$CARGO_TARGET_DIR"
     # Optimised as it ships, since the compiler is free to rewrite floating-point intrinsics.
-    cargo test --release -p boltmesh-reduce --target "$ARM_LINUX" --test kernels -- --color never | tee "$log"
-    grep -qx 'test neon_is_chosen \.\.\. ok' "$log" ||
+    cargo test --release -p boltmesh-reduce --target "$ARM_LINUX" --test kernels -- \
+        --include-ignored --color never | tee "$log"
+    grep -qx 'test all_arm_kernels_run \.\.\. ok' "$log" ||
         die "the tests passed, but nothing shows that they ran the NEON kernels" \
-            "restore the test neon_is_chosen in crates/core/reduce"
+            "restore the test all_arm_kernels_run in crates/core/reduce"
+    # Like the M1, this core lacks BF16.
+    CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu" \
+        cargo test -q --release -p boltmesh-reduce --target "$ARM_LINUX" --test kernels -- neon_is_chosen known_results
 }
 
 counts() {

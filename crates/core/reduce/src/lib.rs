@@ -21,6 +21,8 @@ mod avx512;
 mod driver;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "aarch64")]
+mod neon_bf16;
 mod portable;
 mod types;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
@@ -89,7 +91,7 @@ impl Implementation {
         runnable.chain([PORTABLE])
     }
 
-    /// `"neon"`, `"avx512"`, `"avx2"` or `"portable"`.
+    /// `"neon-bf16"`, `"neon"`, `"avx512"`, `"avx2"` or `"portable"`.
     #[must_use]
     pub fn name(&self) -> &'static str {
         self.name
@@ -115,9 +117,17 @@ fn vectors() -> [(bool, &'static Implementation); 2] {
 }
 
 #[cfg(target_arch = "aarch64")]
-fn vectors() -> [(bool, &'static Implementation); 1] {
+fn vectors() -> [(bool, &'static Implementation); 2] {
     let fp16 = std::arch::is_aarch64_feature_detected!("fp16");
-    [(fp16, implementation!("neon", neon::kernels))]
+    // On macOS this asks sysctl for `hw.optional.arm.FEAT_BF16`. The M1 lacks it.
+    let bf16 = std::arch::is_aarch64_feature_detected!("bf16");
+    [
+        (
+            fp16 && bf16,
+            implementation!("neon-bf16", neon_bf16::kernels),
+        ),
+        (fp16, implementation!("neon", neon::kernels)),
+    ]
 }
 
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]

@@ -9,7 +9,7 @@ use crate::{DType, Kernel, Op};
 
 /// Vectors of each input a turn. Eight make one of Apple's 128-byte cache lines, and give each of
 /// its four SIMD pipes two or more independent chains of additions.
-const UNROLL: usize = 8;
+pub(crate) const UNROLL: usize = 8;
 
 /// The kernels for `dtype`, indexed by operation.
 pub(crate) const fn kernels(dtype: DType) -> [Kernel; 3] {
@@ -39,7 +39,7 @@ pub(crate) const fn kernels(dtype: DType) -> [Kernel; 3] {
 }
 
 #[target_feature(enable = "neon,fp16")]
-unsafe fn run<R: Reducer>(out: *mut u8, inputs: &[*const u8], bytes: usize) {
+pub(crate) unsafe fn run<R: Reducer>(out: *mut u8, inputs: &[*const u8], bytes: usize) {
     // SAFETY: the caller keeps `Kernel`'s contract, and these kernels are handed out only once
     // `fp16`, which implies NEON, has been detected.
     unsafe { vector::reduce::<R, UNROLL>(out, inputs, bytes) }
@@ -132,7 +132,7 @@ reducer! {
 
 reducer! {
     /// Even and odd elements add apart, since each widens where it lies in one instruction.
-    SumBF16: uint32x4_t => (float32x4_t, float32x4_t),
+    pub(crate) SumBF16: uint32x4_t => (float32x4_t, float32x4_t),
     |input| (
         vreinterpretq_f32_u32(vshlq_n_u32::<16>(input)),
         vreinterpretq_f32_u32(vandq_u32(input, vdupq_n_u32(!0xffff))),

@@ -24,13 +24,13 @@ macro_rules! reducer {
     };
     (
         $(#[$doc:meta])*
-        $name:ident $(<$($param:ident: $kind:ty),+>)?: $reg:ty => $acc_type:ty,
+        $vis:vis $name:ident $(<$($param:ident: $kind:ty),+>)?: $reg:ty => $acc_type:ty,
         |$first_input:ident| $first:expr,
         |$acc:pat_param, $input:ident| $fold:expr,
         |$last:pat_param| $finish:expr,
     ) => {
         $(#[$doc])*
-        struct $name $(<$(const $param: $kind),+>)?;
+        $vis struct $name $(<$(const $param: $kind),+>)?;
 
         #[allow(unused_unsafe, reason = "some steps use no intrinsic")]
         impl $(<$(const $param: $kind),+>)? $crate::driver::Reducer for $name $(<$($param),+>)? {

@@ -174,6 +174,16 @@ pub fn special_values(dtype: DType) -> Vec<u64> {
     magnitudes.iter().flat_map(|x| [*x, x | sign]).collect()
 }
 
+/// `count` inputs whose elements make every combination of special values.
+pub fn combinations(dtype: DType, count: u32) -> Vec<Vec<u8>> {
+    let values = special_values(dtype);
+    let base = values.len();
+    let digits = |place| (0..base.pow(count)).map(move |index| index / base.pow(place) % base);
+    (0..count)
+        .map(|place| pack(dtype, digits(place).map(|digit| values[digit])))
+        .collect()
+}
+
 /// A seeded source of inputs (SplitMix64).
 pub struct Random(pub u64);
 

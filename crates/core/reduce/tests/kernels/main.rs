@@ -1,5 +1,7 @@
 //! Every implementation that this CPU has, against an independent oracle.
 
+#[cfg(target_arch = "aarch64")]
+mod fpcr;
 mod harness;
 mod oracle;
 mod shapes;
@@ -7,11 +9,20 @@ mod values;
 
 use boltmesh_reduce::{DType, Implementation, Op, kernel};
 
-/// `scripts/cross.sh neon` looks for this test's name among those that passed.
 #[test]
 #[cfg(target_arch = "aarch64")]
 fn neon_is_chosen() {
-    assert_chosen("neon");
+    let has_bf16 = std::arch::is_aarch64_feature_detected!("bf16");
+    assert_chosen(if has_bf16 { "neon-bf16" } else { "neon" });
+}
+
+/// `scripts/cross.sh neon` looks for this test's name among those that passed.
+#[test]
+#[cfg(target_arch = "aarch64")]
+#[ignore = "needs a CPU with the BF16 instructions"]
+fn all_arm_kernels_run() {
+    let names: Vec<_> = Implementation::available().map(|it| it.name()).collect();
+    assert_eq!(names, ["neon-bf16", "neon", "portable"]);
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use boltmesh_reduce::{DType, Op};
 
-use crate::harness::{Layout, Random, check, every_kernel, expect, pack, special_values};
+use crate::harness::{
+    Layout, Random, check, combinations, every_kernel, expect, pack, special_values,
+};
 
 /// Results worked out without the oracle: type, operation, inputs, result.
 #[rustfmt::skip]
@@ -51,19 +53,18 @@ fn known_results() {
 #[test]
 fn every_combination_of_special_values() {
     for (dtype, op) in every_kernel() {
-        let values = special_values(dtype);
-        let base = values.len();
         for count in 1..=3 {
-            let digit = |place| {
-                pack(
-                    dtype,
-                    (0..base.pow(count)).map(|i| values[i / base.pow(place) % base]),
-                )
-            };
-            let inputs: Vec<_> = (0..count).map(digit).collect();
-            check(dtype, op, &inputs, Layout::default());
+            check(dtype, op, &combinations(dtype, count), Layout::default());
         }
     }
+}
+
+/// Arm's BF16 sum has a loop of its own for four.
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn every_combination_of_four_special_values_in_a_bf16_sum() {
+    let inputs = combinations(DType::BF16, 4);
+    check(DType::BF16, Op::Sum, &inputs, Layout::default());
 }
 
 #[test]
