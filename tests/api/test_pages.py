@@ -287,7 +287,7 @@ def missing_names(text):
         for name in re.findall(r" -p (\S+)", text):
             is_known = any(f'name = "{name}"' in path.read_text() for path in manifests)
             yield from [] if is_known else [name]
-        places = {"--test": "tests/{}*", "--example": "examples/{}.rs"}
+        places = {"--test": "tests/{}*", "--example": "examples/{}*"}
         for flag, name in re.findall(r" (--test|--example) (\S+)", text):
             yield from [] if any(ROOT.glob(f"crates/**/{places[flag].format(name)}")) else [name]
         tests = re.findall(r"--ignored (\w+)", text)

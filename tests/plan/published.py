@@ -1,8 +1,8 @@
 """Published sizes and speeds, matched with configs.
 
-The figures are other people's, and only test_cited.py's few are in this repository.
-BOLTMESH_SAMPLES names a folder with `measurements.csv`, and with `model_configs/` holding hub
-configs and `exo-model-sizes.csv`.
+The figures are other people's, and only a few are in this repository: test_cited.py's, and Apple's
+in boltmesh-sizing's `evaluate` example. BOLTMESH_SAMPLES names a folder with `measurements.csv`,
+and with `model_configs/` holding hub configs and `exo-model-sizes.csv`.
 
     python tests/plan/published.py FOLDER > FOLDER/rows.json
 
@@ -57,7 +57,14 @@ CONFIGS = {
     "Qwen3-235B": "Qwen--Qwen3-235B-A22B",
     "Qwen3-Coder-480B": "Qwen--Qwen3-Coder-480B-A35B-Instruct",
     "Qwen3.6-27B": "mlx-community--Qwen3.6-27B-4bit",
+    "Qwen3.8-27B": "Qwen--Qwen3.8-27B",
+    "Muse-Spark": "meta-models--Muse-Spark-Open-816B-A42B.handmade",
 }
+# In Muse Spark's NVFP4 build only the experts are quantised, and not the first or last layer's.
+PLAIN = ["lm_head", "*self_attn*", "*mlp.gate", "*latent_proj", "*layers.0.*", "*layers.61.*"]
+NVFP4 = {"quantization_config": {"quant_algo": "NVFP4", "ignore": PLAIN}}
+# Every other source's speeds count as the slow fence's.
+FAST_SOURCE = "machinelearning.apple.com"
 
 
 def config_path(config, name, folder):
@@ -82,15 +89,22 @@ def speeds(folder):
     with (SAMPLES / "measurements.csv").open() as file:
         for row in csv.DictReader(file):
             name = next((name for name in CONFIGS if row["model"].startswith(name)), None)
-            bits = re.search(r"\d", row["quant"])
+            bits = re.search(r"\d+", row["quant"])
             chips = [chip(text) for text in row["chip"].split(" + ")]
             if not (name and bits and all(chips)):
                 continue
             layers = re.search(r"layers ([\d/]+)", row["source"])
+            config, bits = config_path(CONFIGS[name], name, folder), int(bits[0])
+            if row["quant"] == "NVFP4":
+                config, bits = (
+                    config_path(json.loads(config.read_text()) | NVFP4, name, folder),
+                    None,
+                )
             yield {
                 "model": name,
-                "config": str(config_path(CONFIGS[name], name, folder)),
-                "bits": int(bits[0]),
+                "config": str(config),
+                "bits": bits,
+                "fence": "fast" if FAST_SOURCE in row["source"] else "slow",
                 "chips": chips if len(chips) > 1 else chips * int(row["nodes"]),
                 "strategy": STRATEGIES[row["strategy"]],
                 "layers": layers and [int(count) for count in layers[1].split("/")],

@@ -18,7 +18,7 @@ from mlx_lm import utils  # noqa: E402
 from published import GLM_4_7, dense  # noqa: E402
 from test_against_mlx_lm import FAMILIES, build  # noqa: E402
 
-from boltmesh.shard import machines, shares  # noqa: E402
+from boltmesh.shard import fence, machines, shares  # noqa: E402
 from boltmesh.shard.placement import Contents  # noqa: E402
 from boltmesh.shard.survey import Survey  # noqa: E402
 
@@ -78,6 +78,8 @@ def test_each_architecture_is_cut_as_the_loader_cuts_it(name, tmp_path):
     config = architectures.config(name, dtype="float32", **untied)
     (tmp_path / "config.json").write_text(json.dumps(config))
     report = plan(tmp_path, *ULTRAS, "--nodes", 3)
+    switches = fence.choose(config, is_tensor_over_cables=True).switches
+    assert option(report, "tensor", 3)["fast_sync"] == ("decode" if switches else "off")
     contents = Contents(Survey(build(config)), 4096)
     macs = [machines.Machine("mac", 384 << 30, 819)] * 3
     for split, width in ("tensor", 3), ("pipeline", 1):
@@ -97,7 +99,7 @@ def test_each_architecture_is_cut_as_the_loader_cuts_it(name, tmp_path):
             ["M4 Max", "M4 Pro"],
             [48, 24],
         ),
-        (GLM_4_7, ["M3 Ultra", "M4 Pro", "M4 Max", "M3 Ultra"], [96, 64, 128, 96]),
+        (GLM_4_7, ["M3 Ultra", "M4 Pro", "M4 Max", "M5 Ultra"], [96, 64, 128, 96]),
     ],
 )
 def test_unequal_macs_need_what_the_loader_finds(config, chips, memories, tmp_path):

@@ -24,7 +24,8 @@ SIZES = [
 ]
 
 # Tokens a second on M3 Ultras after a prompt of 1024, measured by guruswami-ai: mlx-benchmarks at
-# 2e44a7c, results/*/benchmark-results.csv. The constants were fitted to these, among others.
+# 2e44a7c, results/*/benchmark-results.csv. The constants were fitted to these, among others, and
+# take them for the slow fence's.
 SPEEDS = [
     ("Meta-Llama-3.1-8B", 4, "single", 1, 119.14),
     ("Meta-Llama-3.1-8B", 8, "single", 1, 73.85),
@@ -46,7 +47,7 @@ def test_size(name, flags, published, tmp_path):
 
 @pytest.mark.parametrize(("name", "bits", "split", "nodes", "published"), SPEEDS)
 def test_speed(name, bits, split, nodes, published, tmp_path):
-    flags = [*ULTRAS, "--nodes", nodes, "--bits", bits, "--context", 1024]
+    flags = [*ULTRAS, "--nodes", nodes, "--bits", bits, "--context", 1024, "--fast-sync", "off"]
     report = plan(config_path(MODELS[name], name, tmp_path), *flags)
     rate = option(report, split, nodes)["decode_tok_s"]
     assert rate["low"] <= published <= rate["high"]

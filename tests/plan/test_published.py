@@ -65,7 +65,14 @@ def test_speeds(tmp_path):
         macs = ["--chip", ",".join(row["chips"]), "--memory", 512]
         if row["layers"]:
             macs[-1] = ",".join(["256", "64", "48"][: len(row["chips"])])
-        report = plan(row["config"], *macs, "--bits", row["bits"], "--context", row["context"])
+        job = [
+            "--context",
+            row["context"],
+            "--fast-sync",
+            "on" if row["fence"] == "fast" else "off",
+        ]
+        job += ["--bits", row["bits"]] if row["bits"] else []
+        report = plan(row["config"], *macs, *job)
         rate = option(report, row["strategy"], len(row["chips"]))["decode_tok_s"]
         assert rate["high"] <= 2 * rate["low"]
         errors.append(abs(rate["mid"] / row["decode_tok_s"] - 1))

@@ -89,6 +89,11 @@ fn the_command_has_only_the_options_that_it_needs() {
             "--chip m3-ultra --memory 96 --context 64k",
             " --context 65536",
         ),
+        ("--chip m5-ultra --memory 96 --fast-sync decode", ""),
+        (
+            "--chip m3-ultra --memory 96 --fast-sync on",
+            " --fast-sync on",
+        ),
         (
             "--chip m4-pro,m3-ultra,m3-ultra --memory 24,96,96",
             r#" --only b,"it's""#,
@@ -200,6 +205,7 @@ fn bad_input_is_named() {
             2,
             "8 bits or fewer",
         ),
+        ("--model config.json --fast-sync 1", 2, "decode, on, off"),
         ("--model config.json --nodes 0", 2, "1..=64"),
         ("--model config.json --chip m9", 2, "custom:GB_S:TFLOPS"),
         (
@@ -264,7 +270,7 @@ fn the_answer_names_its_macs_and_their_cables() {
 fn advice_that_depends_on_the_cost_of_a_collective_gives_the_break_even() {
     let (desk, line) = (
         desk(),
-        format!("plan --model config.json --bits 4 -n 2 {ULTRA}"),
+        format!("plan --model config.json --bits 4 -n 2 {ULTRA} --fast-sync off"),
     );
     let advice = desk.json(&line)["recommendation"].take();
     let us = &advice["break_even"][0]["collective_us"];
@@ -278,6 +284,20 @@ fn advice_that_depends_on_the_cost_of_a_collective_gives_the_break_even() {
         0,
         &format!("at {us} us or less, use tensor parallelism on 2"),
     );
+}
+
+#[test]
+fn an_architecture_that_is_reported_to_hang_gets_the_fast_fence_only_if_asked() {
+    let (desk, mut config) = (desk(), config());
+    config["model_type"] = json!("gpt_oss");
+    config["sliding_window"] = json!(128);
+    desk.write("config.json", config);
+    let line = "plan --model config.json -n 2 --chip m5-ultra --memory 512";
+    assert_eq!(desk.json(line)["fast_sync"], "off");
+    desk.expect(line, 0, "gpt_oss is reported to hang");
+    let asked = format!("{line} --fast-sync decode");
+    assert_eq!(desk.json(&asked)["fast_sync"], "decode");
+    desk.expect(&asked, 0, "hosts.json --fast-sync decode -- mlx_lm.server");
 }
 
 #[test]

@@ -10,6 +10,7 @@ pub mod check;
 mod cluster;
 pub mod doctor;
 pub mod draw;
+mod fast_sync;
 mod hostfile;
 pub mod jaccl;
 pub mod macos;
@@ -20,4 +21,5 @@ pub use boltmesh_base::{
 };
 use boltmesh_base::{json, matrix};
 pub use cluster::{Cable, Cluster, End};
+pub use fast_sync::{FastSync, Fence};
 pub use hostfile::Hostfile;

@@ -6,6 +6,7 @@
 use std::ffi::OsString;
 
 use anyhow::Result;
+use boltmesh_cluster::FastSync;
 use boltmesh_output::{usage, warn};
 use clap::ValueEnum;
 
@@ -14,16 +15,6 @@ use crate::wire::value_of;
 /// MLX's own variable.
 pub const VARIABLE: &str = "MLX_METAL_FAST_SYNCH";
 const SETTING: &str = "BOLTMESH_FAST_SYNC";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum FastSync {
-    /// Only for a split model's steps of up to 8 tokens
-    Decode,
-    /// Always, also for loading and prompts, where it has hung GPUs most often
-    On,
-    /// Never
-    Off,
-}
 
 /// The value of MLX's variable, if these variables fix the fence for the whole job.
 pub fn fixed_value(env: &[(OsString, OsString)]) -> Option<OsString> {
@@ -44,10 +35,11 @@ pub(crate) fn apply(flag: Option<FastSync>, env: &mut Vec<(OsString, OsString)>)
     let Some(mode) = flag.map(Ok).or_else(inherited).transpose()? else {
         return Ok(());
     };
-    let (name, value) = match mode {
-        FastSync::Decode => ("decode", None),
-        FastSync::On => ("on", Some("1")),
-        FastSync::Off => ("off", Some("0")),
+    let name = mode.name();
+    let value = match mode {
+        FastSync::Decode => None,
+        FastSync::On => Some("1"),
+        FastSync::Off => Some("0"),
     };
     match fixed_value(env) {
         None => env.extend(value.map(|value| (VARIABLE.into(), value.into()))),

@@ -5,16 +5,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use boltmesh_cluster::{Host, Hostfile, MAX_RANKS, Matrix};
+use boltmesh_cluster::{FastSync, Host, Hostfile, MAX_RANKS, Matrix};
 use boltmesh_fabric::Settings;
 use boltmesh_output::files::read_bounded;
 use boltmesh_output::{usage, warn};
 use clap::builder::RangedU64ValueParser;
 
-use crate::fence::{self, FastSync};
 use crate::topology::Topology;
 use crate::wire::value_of;
-use crate::{environment, only};
+use crate::{environment, fence, only};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Link {

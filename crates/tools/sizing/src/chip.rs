@@ -31,6 +31,7 @@ const CHIPS: &[(&str, u32, f64)] = &[
     ("m5-pro", 20, 307.0),
     ("m5-max", 40, 614.0),
     ("m5-max", 32, 460.0),
+    ("m5-ultra", 80, 1200.0),
 ];
 
 /// What a GPU core sustains in MLX's matrix products, and how we know.

@@ -3,10 +3,10 @@
 use serde::Serialize;
 
 use crate::cluster::Grid;
-use crate::measured::Cost;
+use crate::measured::Costs;
 use crate::shares::Dealer;
 use crate::speed::{Constants, Decode, Prefill, Range, Wire};
-use crate::{Cluster, Job, Layout, Mac, Memory, Model};
+use crate::{Cluster, FastSync, Fence, Job, Layout, Mac, Memory, Model};
 
 /// How long Metal lets the GPU wait, by most reports.
 const WATCHDOG_S: f64 = 5.0;
@@ -97,6 +97,10 @@ pub struct Choice {
     pub run_shares: Option<Vec<u64>>,
     /// What it needs as `--context`, if anything.
     pub run_context: Option<u64>,
+    /// What it needs as `--fast-sync`, if the loader would choose otherwise.
+    pub run_fast_sync: Option<FastSync>,
+    /// What the speeds assume.
+    pub fast_sync: FastSync,
     /// The longest context that fits the present limits, up to the model's own.
     pub max_context: u64,
     /// The weights that a token waits for: the largest slice of each block, one after another.
@@ -147,7 +151,7 @@ impl Choice {
         model: &Model,
         cluster: &Cluster,
         job: &Job,
-        cost: &Cost,
+        costs: &Costs,
         grid: &Grid,
     ) -> Self {
         let (macs, width, stages) = (cluster.macs_of(grid), grid.width, grid.depth());
@@ -173,7 +177,15 @@ impl Choice {
         let layout = &deal.layout;
 
         let wire = Wire::in_stages(&cluster.graph().induced(&grid.members), width);
-        let collective_us = cost.among(width, stages);
+        let is_cabled_tensor =
+            width > 1 && stages == 1 && cluster.has_rdma(grid.members.iter().copied());
+        let usual = match is_cabled_tensor && !model.hangs_with_fast_fence() {
+            true => FastSync::Decode,
+            false => FastSync::Off,
+        };
+        let fast_sync = job.fast_sync.filter(|_| macs.len() > 1).unwrap_or(usual);
+        let collective_us = |fence| costs.with(fence).among(width, stages);
+        let prefill_us = collective_us(fast_sync.in_prefill()).mid;
         let decode = Decode::new(layout, wire, job);
         let memory = layout.memory(job);
         let mut places: Vec<_> = (0..macs.len()).collect();
@@ -193,7 +205,7 @@ impl Choice {
             _ => (Strategy::Grid, format!("{width}x{stages}")),
         };
         let reasons = grid.obstacles(model);
-        let timeout = Timeout::new(layout, wire, job, collective_us.mid);
+        let timeout = Timeout::new(layout, wire, job, prefill_us);
         let as_commanded = Job {
             prefill_step_size: (timeout.safe_prefill_step_size).unwrap_or(job.prefill_step_size),
             ..*job
@@ -212,17 +224,24 @@ impl Choice {
             run_shares: (deal.given.as_ref())
                 .map(|given| places.iter().map(|&place| given[place]).collect()),
             run_context: context_to_give(layout, job),
+            run_fast_sync: Some(fast_sync).filter(|&asked| asked != usual),
+            fast_sync,
             max_context: layout.longest_context(job, &present),
             awaited_bytes: layout.awaited_bytes() as u64,
-            decode_tok_s: decode.tok_s(&Constants::FITTED, collective_us),
-            prefill_tok_s: Prefill::new(layout, wire, &as_commanded, collective_us.mid).tok_s,
+            decode_tok_s: decode.tok_s(&Constants::FITTED, collective_us(fast_sync.in_decode())),
+            prefill_tok_s: Prefill::new(layout, wire, &as_commanded, prefill_us).tok_s,
             timeout,
             decode,
         }
     }
 
-    /// What it would decode if collectives had this cost.
-    pub(crate) fn tok_s(&self, cost: &Cost) -> Range {
+    /// What it would decode if collectives had these costs.
+    pub(crate) fn tok_s(&self, costs: &Costs) -> Range {
+        self.tok_s_with(costs, self.fast_sync.in_decode())
+    }
+
+    pub(crate) fn tok_s_with(&self, costs: &Costs, fence: Fence) -> Range {
+        let cost = costs.with(fence);
         let collective_us = cost.among(self.nodes / self.stages, self.stages);
         self.decode.tok_s(&Constants::FITTED, collective_us)
     }

@@ -21,6 +21,7 @@ mod shares;
 pub mod speed;
 
 pub use boltmesh_base::Diagnostic;
+pub use boltmesh_cluster::{FastSync, Fence};
 pub use chip::{Chip, GIB, Mac};
 pub use choice::{Choice, Risk, Share, Strategy, Timeout};
 pub use cluster::Cluster;

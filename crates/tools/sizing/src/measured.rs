@@ -4,7 +4,7 @@ use boltmesh_schedule::Graph;
 use serde_json::Value;
 
 use crate::speed::{Constants, Decode, Range, SPREAD, Wire};
-use crate::{Diagnostic, Job, Layout, Mac, Model, Result, json};
+use crate::{Diagnostic, Fence, Job, Layout, Mac, Model, Result, json};
 
 /// How far a cost measured through MLX may be from that in another run.
 const MEASURED_SPREAD: f64 = 1.1;
@@ -20,12 +20,14 @@ pub struct Measured {
     /// The kinds of path that carried the data.
     source: String,
     figures: Figures,
+    /// Microseconds for a collective through MLX on the GPU, with the slow fence and with the fast.
+    through_mlx_us: [Option<f64>; 2],
 }
 
 #[derive(Clone, Debug, PartialEq)]
 enum Figures {
-    /// Microseconds for a collective, MLX's hand-off included, and where that comes from.
-    Whole(f64, &'static str),
+    /// Microseconds for a collective, MLX's hand-off included.
+    Given(f64),
     /// Bytes and microseconds of all-reduces outside MLX.
     Bench(Vec<(f64, f64)>),
     Trace {
@@ -35,30 +37,55 @@ enum Figures {
     },
 }
 
+/// The cost of a collective with each fence.
+pub(crate) struct Costs([Cost; 2]);
+
+impl Costs {
+    pub fn new(
+        measured: Option<&Measured>,
+        model: &Model,
+        macs: &[Mac],
+        job: &Job,
+    ) -> Result<Self> {
+        let cost = |fence| match measured {
+            Some(measured) => measured.cost(model, macs, job, fence),
+            None => Ok(Cost::published(fence)),
+        };
+        Ok(Self([cost(Fence::Slow)?, cost(Fence::Fast)?]))
+    }
+
+    /// As `--collective-us` gives it for a cluster of so many Macs.
+    pub fn given(us: f64, ranks: usize) -> Self {
+        Self([Fence::Slow, Fence::Fast].map(|fence| Cost::whole(us, ranks, fence, String::new())))
+    }
+
+    pub fn with(&self, fence: Fence) -> &Cost {
+        &self.0[fence as usize]
+    }
+}
+
 /// The cost of a collective on any number of Macs.
 pub(crate) struct Cost {
+    fence: Fence,
     /// The Macs measured on, and what was found.
     known: Option<(usize, Range)>,
-    /// Whether that includes MLX's hand-off.
-    pub is_whole: bool,
     /// Where it comes from, in words.
     pub basis: String,
 }
 
 impl Cost {
-    pub fn published() -> Self {
+    fn published(fence: Fence) -> Self {
         Self {
+            fence,
             known: None,
-            is_whole: false,
             basis: "from published speeds".into(),
         }
     }
 
-    /// As `--collective-us` gives it for a cluster of so many Macs.
-    pub fn given(us: f64, ranks: usize, basis: String) -> Self {
+    fn whole(us: f64, ranks: usize, fence: Fence, basis: String) -> Self {
         Self {
+            fence,
             known: Some((ranks, Range::around(us, MEASURED_SPREAD))),
-            is_whole: true,
             basis,
         }
     }
@@ -69,11 +96,11 @@ impl Cost {
     }
 
     pub fn on(&self, ranks: usize) -> Range {
-        let published = Constants::FITTED.collective(ranks);
+        let published = |ranks| Constants::FITTED.collective(ranks, self.fence);
         let Some((measured_ranks, Range { low, mid, high })) = self.known else {
-            return published;
+            return published(ranks);
         };
-        let scale = published.mid / Constants::FITTED.collective(measured_ranks).mid;
+        let scale = published(ranks).mid / published(measured_ranks).mid;
         let doubt = if ranks == measured_ranks {
             1.0
         } else {
@@ -99,7 +126,8 @@ impl Measured {
         Self {
             ranks,
             source: "rdma".into(),
-            figures: Figures::Whole(us, "your figure"),
+            figures: Figures::Given(us),
+            through_mlx_us: [None; 2],
         }
     }
 
@@ -147,24 +175,28 @@ impl Measured {
                 ranks,
                 source: source(&root),
                 figures,
+                through_mlx_us: [None; 2],
             });
         }
-        let loops = || root["loops"].as_array().into_iter().flatten();
-        // Only a loop on the GPU pays for MLX's hand-off. Our own back end is the one that will run.
-        let on_gpu = loops()
-            .filter(|row| row["device"] == "gpu")
-            .min_by_key(|row| row["backend"] != "boltmesh");
-        if let Some(row) = on_gpu.or_else(|| loops().find(|row| row["path"] == "native"))
-            && let Some((bytes, us)) = positive(&root["bytes"]).zip(positive(&row["all_reduce_us"]))
+        let loops = ["loops", "fast_fence_loops"].map(|key| root[key].as_array());
+        let loops = || loops.into_iter().flatten().flatten();
+        if let Some(row) = loops().find(|row| row["path"] == "native")
+            && let Some(timed) = positive(&root["bytes"]).zip(positive(&row["all_reduce_us"]))
         {
-            let figures = match on_gpu {
-                Some(_) => Figures::Whole(us, "from bench --decode through MLX"),
-                None => Figures::Bench(vec![(bytes, us)]),
+            // Only a loop on the GPU pays for MLX's hand-off. Our own back end is the one that will run.
+            let through_mlx = |fence: Fence| {
+                let has_fence =
+                    |row: &&Value| row["fence"].as_str().unwrap_or("slow") == fence.name();
+                let on_gpu = loops()
+                    .filter(|row| row["device"] == "gpu")
+                    .filter(has_fence);
+                positive(&on_gpu.min_by_key(|row| row["backend"] != "boltmesh")?["all_reduce_us"])
             };
             return Ok(Self {
                 ranks,
                 source: source(row),
-                figures,
+                figures: Figures::Bench(vec![timed]),
+                through_mlx_us: [Fence::Slow, Fence::Fast].map(through_mlx),
             });
         }
         let rows = root["results"].as_array().into_iter().flatten();
@@ -182,6 +214,7 @@ impl Measured {
             ranks,
             source: source(rows[0]),
             figures: Figures::Bench(sizes),
+            through_mlx_us: [None; 2],
         })
     }
 
@@ -195,12 +228,15 @@ impl Measured {
         })
     }
 
-    pub(crate) fn cost(&self, model: &Model, macs: &[Mac], job: &Job) -> Result<Cost> {
+    fn cost(&self, model: &Model, macs: &[Mac], job: &Job, fence: Fence) -> Result<Cost> {
         let ranks = self.ranks;
-        let whole = |us, basis| Cost::given(us, ranks, basis);
+        let whole = |us, basis| Cost::whole(us, ranks, fence, basis);
+        if let Some(us) = self.through_mlx_us[fence as usize] {
+            return Ok(whole(us, "from bench --decode through MLX".into()));
+        }
         let in_library = |us: f64, by| {
-            let published = Constants::FITTED.collective(ranks);
-            let with = |total_us: f64| total_us - PUBLISHED_LIBRARY_US + us;
+            let published = Constants::FITTED.collective(ranks, fence);
+            let with = |total_us: f64| (total_us - PUBLISHED_LIBRARY_US).max(0.0) + us;
             let range = Range {
                 low: with(published.low),
                 mid: with(published.mid),
@@ -210,13 +246,13 @@ impl Measured {
                 "{us:.1} us by {by} on {ranks} ranks, and MLX's hand-off from published speeds"
             );
             Cost {
+                fence,
                 known: Some((ranks, range)),
-                is_whole: false,
                 basis,
             }
         };
         Ok(match self.figures {
-            Figures::Whole(us, basis) => whole(us, basis.into()),
+            Figures::Given(us) => whole(us, "your figure".into()),
             Figures::Bench(ref sizes) => {
                 let wanted = model.hidden as f64 * model.element_bytes;
                 let distance = |size: &&(f64, f64)| (size.0 / wanted).max(wanted / size.0);

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::model::{Block, Portion};
-use crate::{Layout, Model};
+use crate::{FastSync, Layout, Model};
 
 /// MLX's own buffers and compiled kernels.
 const RUNTIME_BYTES: f64 = 512e6;
@@ -21,6 +21,8 @@ pub struct Job {
     pub batch: u64,
     /// Prompt tokens read in one step; at least 1.
     pub prefill_step_size: u64,
+    /// `None` leaves the choice to the loader.
+    pub fast_sync: Option<FastSync>,
 }
 
 impl Job {

@@ -1,8 +1,8 @@
 //! Every way to run a model on some Macs, and the one to choose.
 
-use crate::measured::Cost;
-use crate::speed::{FAST_COLLECTIVE_US, Range};
-use crate::{Choice, Cluster, Job, Measured, Model, Result, Strategy};
+use crate::measured::Costs;
+use crate::speed::Range;
+use crate::{Choice, Cluster, FastSync, Fence, Job, Measured, Model, Result, Strategy};
 
 /// The gain in decoding that more Macs must promise.
 const WORTHWHILE: f64 = 1.15;
@@ -36,7 +36,9 @@ pub struct Plan {
     pub options: Vec<Choice>,
     /// `None` if no valid option fits, even with raised limits.
     pub recommendation: Option<Recommendation>,
-    /// The cost of a collective on all the Macs.
+    /// What the speeds of tensor splits assume.
+    pub fast_sync: FastSync,
+    /// The cost of a collective on all the Macs, in a decode step with that setting.
     pub collective_us: Range,
     /// Where that comes from.
     pub collective_basis: String,
@@ -53,11 +55,8 @@ impl Plan {
         measured: Option<&Measured>,
     ) -> Result<Self> {
         let macs = cluster.macs.len();
-        let cost = measured.map_or_else(
-            || Ok(Cost::published()),
-            |measured| measured.cost(model, &cluster.macs, job),
-        )?;
-        let choice = |grid| Choice::new(model, cluster, job, &cost, &grid);
+        let costs = Costs::new(measured, model, &cluster.macs, job)?;
+        let choice = |grid| Choice::new(model, cluster, job, &costs, &grid);
         let merit = |single: &Choice| {
             let speed_or_room = if single.fits {
                 single.decode_tok_s.mid
@@ -75,7 +74,14 @@ impl Plan {
             }
         }));
         options.extend(cluster.grids().map(choice));
-        let recommendation = recommend(&options, cluster, &cost);
+        // Two Macs are the likeliest to be joined by Thunderbolt 5.
+        let tensor = options
+            .iter()
+            .find(|option| option.strategy == Strategy::Tensor);
+        let fast_sync = tensor.map_or(FastSync::Off, |option| option.fast_sync);
+        let cost = costs.with(fast_sync.in_decode());
+        let collective_us = cost.on(macs.max(2));
+        let recommendation = recommend(&options, cluster, &costs, collective_us);
 
         let mut notes = model.notes.clone();
         if let loops @ 2.. = model.loops {
@@ -89,35 +95,53 @@ impl Plan {
         }
         if macs > 1 && !cluster.has_rdma(0..macs) {
             notes.push("not all these Macs are joined by Thunderbolt 5, which the speeds assume; tensor parallelism over TCP can be several times slower".into());
-        } else if let Some(chosen) = recommendation.as_ref().filter(|_| !cost.is_whole) {
-            let chosen = &options[chosen.option];
-            let cheapest = Cost::given(FAST_COLLECTIVE_US, macs.max(2), String::new());
-            let hopes = (options.iter())
-                .filter(|option| option.can_run() && option.strategy == Strategy::Tensor)
-                .map(|option| (option, option.tok_s(&cheapest).mid))
-                .filter(|&(_, tok_s)| tok_s > WORTHWHILE * chosen.decode_tok_s.mid);
-            notes.extend(hopes.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(hope, tok_s)| {
-                format!("at {FAST_COLLECTIVE_US} us a collective, the best published, {} would decode {tok_s:.1} tok/s; --measured with a trace tells what yours cost", hope.name())
-            }));
+        } else if let Some(chosen) = &recommendation
+            && fast_sync == FastSync::Off
+        {
+            notes.extend(forgone(&options, &options[chosen.option], &costs));
+        }
+        if macs > 1 && model.hangs_with_fast_fence() {
+            let name = &model.model_type;
+            notes.push(format!("{name} is reported to hang GPUs with the fast fence, so run leaves that off unless --fast-sync asks for it"));
         }
         Ok(Self {
             options,
             recommendation,
-            collective_us: cost.on(macs.max(2)),
-            collective_basis: cost.basis,
+            fast_sync,
+            collective_us,
+            collective_basis: cost.basis.clone(),
             notes,
         })
     }
+}
+
+/// What the fast fence would gain over the chosen option, if that is worth knowing.
+fn forgone(options: &[Choice], chosen: &Choice, costs: &Costs) -> Option<String> {
+    let (best, tok_s) = (options.iter())
+        .filter(|option| option.can_run() && option.strategy == Strategy::Tensor)
+        .map(|option| (option, option.tok_s_with(costs, Fence::Fast).mid))
+        .filter(|&(option, tok_s)| {
+            tok_s
+                > option
+                    .decode_tok_s
+                    .mid
+                    .max(WORTHWHILE * chosen.decode_tok_s.mid)
+        })
+        .max_by(|a, b| a.1.total_cmp(&b.1))?;
+    Some(format!(
+        "with --fast-sync decode, {} would decode {tok_s:.1} tok/s",
+        best.name()
+    ))
 }
 
 /// An option, and its index.
 type Rival<'a> = (usize, &'a Choice);
 
 /// The fewest Macs that come close to the fastest, if collectives cost this.
-fn choose<'a>(rivals: &[Rival<'a>], cost: &Cost) -> Rival<'a> {
+fn choose<'a>(rivals: &[Rival<'a>], costs: &Costs) -> Rival<'a> {
     let rates: Vec<_> = rivals
         .iter()
-        .map(|(_, option)| option.tok_s(cost))
+        .map(|(_, option)| option.tok_s(costs))
         .collect();
     let fastest = rates.iter().map(|rate| rate.mid).fold(0.0, f64::max);
     let close = (rivals.iter().zip(rates)).filter(|(_, rate)| rate.mid * WORTHWHILE >= fastest);
@@ -130,8 +154,8 @@ fn choose<'a>(rivals: &[Rival<'a>], cost: &Cost) -> Rival<'a> {
 }
 
 /// The first and the last change in the number of Macs, from the best guess at the cost to either end of its range.
-fn break_evens(rivals: &[Rival], chosen: &Choice, cost: &Cost, macs: usize) -> Vec<BreakEven> {
-    let Range { low, mid, high } = cost.on(macs);
+fn break_evens(rivals: &[Rival], chosen: &Choice, cost_us: Range, macs: usize) -> Vec<BreakEven> {
+    let Range { low, mid, high } = cost_us;
     let step = ((high - low) / 500.0).max(1.0) as usize;
     let mut down = (low.ceil() as u64..mid.ceil() as u64).rev().step_by(step);
     let mut up = (mid as u64 + 1..=high as u64).step_by(step);
@@ -140,10 +164,7 @@ fn break_evens(rivals: &[Rival], chosen: &Choice, cost: &Cost, macs: usize) -> V
     for (or_less, costs) in sides {
         let (mut nodes, earlier) = (chosen.nodes, found.len());
         for collective_us in costs {
-            let (option, choice) = choose(
-                rivals,
-                &Cost::given(collective_us as f64, macs, String::new()),
-            );
+            let (option, choice) = choose(rivals, &Costs::given(collective_us as f64, macs));
             if std::mem::replace(&mut nodes, choice.nodes) != choice.nodes {
                 found.truncate(earlier + 1);
                 found.push(BreakEven {
@@ -158,7 +179,12 @@ fn break_evens(rivals: &[Rival], chosen: &Choice, cost: &Cost, macs: usize) -> V
 }
 
 /// The best of the options with the fewest drawbacks.
-fn recommend(options: &[Choice], cluster: &Cluster, cost: &Cost) -> Option<Recommendation> {
+fn recommend(
+    options: &[Choice],
+    cluster: &Cluster,
+    costs: &Costs,
+    cost_us: Range,
+) -> Option<Recommendation> {
     let runnable = options
         .iter()
         .enumerate()
@@ -171,7 +197,7 @@ fn recommend(options: &[Choice], cluster: &Cluster, cost: &Cost) -> Option<Recom
         .filter(|(_, option)| option.drawbacks(cluster) == least)
         .collect();
     let speed = |option: &Choice| option.decode_tok_s.mid;
-    let (option, chosen) = choose(&rivals, cost);
+    let (option, chosen) = choose(&rivals, costs);
 
     let margin = (WORTHWHILE - 1.0) * 100.0;
     let mut reason = match rivals[0].1 {
@@ -203,6 +229,6 @@ fn recommend(options: &[Choice], cluster: &Cluster, cost: &Cost) -> Option<Recom
     Some(Recommendation {
         option,
         reason,
-        break_evens: break_evens(&rivals, chosen, cost, cluster.macs.len().max(2)),
+        break_evens: break_evens(&rivals, chosen, cost_us, cluster.macs.len().max(2)),
     })
 }

@@ -7,10 +7,12 @@ use boltmesh_schedule::{Collective, Costs, Graph, Shape, lower_bound_ns};
 use serde::Serialize;
 
 use crate::model::{Block, Portion, Tensor};
-use crate::{Chip, Job, Layout, Model};
+use crate::{Chip, Fence, Job, Layout, Model};
 
-/// The cost of a collective that the speeds in MLX's pull request 3094 imply.
-pub(crate) const FAST_COLLECTIVE_US: f64 = 45.0;
+/// The cheapest collective among the speeds that count as the slow fence's: MLX's pull request 3094.
+const CHEAPEST_SLOW_US: f64 = 45.0;
+/// How much dearer than the fit a collective with the fast fence may be. Few speeds lie behind it.
+const FAST_SPREAD: f64 = 2.5;
 /// How far one Mac's time may be from the prediction, either way.
 pub(crate) const SPREAD: f64 = 1.2;
 /// The same for batches and for prefill, where there is little to check against.
@@ -26,21 +28,25 @@ const EXPERT_EFFICIENCY: f64 = 0.7;
 /// A large all-reduce inside a model against the bound of its cables, from the same.
 const WIRE_SLOWDOWN: f64 = 2.0;
 
-/// What is fitted to published decode speeds, by `examples/evaluate.rs`.
+/// What is fitted to published decode speeds, by `examples/evaluate`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Constants {
     /// The share of peak memory bandwidth that kernels reach.
     pub bandwidth_share: f64,
+    /// The same for reading weights on an M5 Ultra.
+    pub m5_ultra_share: f64,
     /// The share of the matrix rate that attention reaches with one query.
     pub attention_share: f64,
     /// Launching one matrix product, and the small kernels around it.
     pub launch_us: f64,
     /// Choosing and combining the experts of a layer.
     pub routing_us: f64,
-    /// One collective on two Macs, with MLX's hand-off between GPU and CPU.
+    /// One collective on two Macs, with MLX's slow fence.
     pub collective_us: f64,
     /// What each doubling of the Macs adds to that.
     pub doubling_us: f64,
+    /// One collective on two Macs, with the fast fence. More Macs add in the same proportion.
+    pub fast_collective_us: f64,
     /// Passing a token to the next stage of a pipeline.
     pub hand_over_us: f64,
 }
@@ -49,21 +55,29 @@ impl Constants {
     /// The fit to all the published figures.
     pub const FITTED: Self = Self {
         bandwidth_share: 0.83,
+        m5_ultra_share: 0.97,
         attention_share: 0.28,
         launch_us: 10.8,
         routing_us: 34.0,
         collective_us: 215.0,
         doubling_us: 48.0,
+        fast_collective_us: 19.0,
         hand_over_us: 1360.0,
     };
 
     /// The cost of a collective in microseconds, where nobody has measured it.
-    pub fn collective(&self, ranks: usize) -> Range {
-        let mid = self.collective_us + self.doubling_us * (ranks as f64 / 2.0).log2().max(0.0);
-        Range {
-            low: FAST_COLLECTIVE_US.min(mid),
-            mid,
-            high: mid * WIDE_SPREAD,
+    pub fn collective(&self, ranks: usize, fence: Fence) -> Range {
+        let slow_us = self.collective_us + self.doubling_us * (ranks as f64 / 2.0).log2().max(0.0);
+        let fast_us = self.fast_collective_us * slow_us / self.collective_us;
+        match fence {
+            Fence::Slow => Range {
+                low: CHEAPEST_SLOW_US.min(slow_us),
+                ..Range::around(slow_us, WIDE_SPREAD)
+            },
+            Fence::Fast => Range {
+                high: fast_us * FAST_SPREAD,
+                ..Range::around(fast_us, WIDE_SPREAD)
+            },
         }
     }
 }
@@ -154,6 +168,8 @@ fn product(tensor: &Tensor, fraction: f64, tokens: f64) -> (f64, f64) {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Work {
     weights_s: f64,
+    /// In place of that, on an M5 Ultra.
+    m5_ultra_weights_s: f64,
     /// The arithmetic for all sequences but the first, whose own hides behind the reading.
     batch_s: f64,
     cache_s: f64,
@@ -171,7 +187,11 @@ impl Work {
         let (mut work, batch) = (Self::default(), job.batch as f64);
         for (tensor, fraction) in slices {
             let (bytes, flop) = product(tensor, fraction, batch);
-            work.weights_s += bytes / (chip.bandwidth_gb_s * 1e9);
+            let reading_s = bytes / (chip.bandwidth_gb_s * 1e9);
+            match chip.name.starts_with("m5-ultra") {
+                true => work.m5_ultra_weights_s += reading_s,
+                false => work.weights_s += reading_s,
+            }
             work.batch_s += flop * (batch - 1.0) / (chip.tflops * 1e12);
             work.launches += overhead(chip);
         }
@@ -223,6 +243,7 @@ impl Work {
     fn then(self, next: Self) -> Self {
         Self {
             weights_s: self.weights_s + next.weights_s,
+            m5_ultra_weights_s: self.m5_ultra_weights_s + next.m5_ultra_weights_s,
             batch_s: self.batch_s + next.batch_s,
             cache_s: self.cache_s + next.cache_s,
             attention_s: self.attention_s + next.attention_s,
@@ -236,7 +257,9 @@ impl Work {
         let attention_s = (self.cache_s / constants.bandwidth_share)
             .hypot(self.attention_s / constants.attention_share);
         let fixed_us = self.launches * constants.launch_us + self.routings * constants.routing_us;
-        self.weights_s / constants.bandwidth_share + self.batch_s + attention_s + fixed_us * 1e-6
+        let weights_s = self.weights_s / constants.bandwidth_share
+            + self.m5_ultra_weights_s / constants.m5_ultra_share;
+        weights_s + self.batch_s + attention_s + fixed_us * 1e-6
     }
 }
 

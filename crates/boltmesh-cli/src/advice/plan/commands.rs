@@ -106,6 +106,9 @@ impl Advice {
         if let Some(tokens) = choice.run_context {
             line += &format!(" --context {tokens}");
         }
+        if let Some(fast_sync) = choice.run_fast_sync {
+            line += &format!(" --fast-sync {}", fast_sync.name());
+        }
         line + " -- "
     }
 

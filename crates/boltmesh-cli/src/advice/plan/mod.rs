@@ -12,7 +12,7 @@ use boltmesh_hub::checkpoint::Checkpoint;
 use boltmesh_hub::read;
 use boltmesh_launch::split::tokens;
 use boltmesh_output::{print, usage};
-use boltmesh_sizing::{Job, Measured, Model, Plan, Precision};
+use boltmesh_sizing::{FastSync, Job, Measured, Model, Plan, Precision};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::value_parser;
 
@@ -46,6 +46,9 @@ pub struct Args {
     /// Prompt tokens read in one step, as in mlx-lm
     #[arg(long, value_name = "TOKENS", default_value_t = DEFAULT_PREFILL_STEP, value_parser = value_parser!(u64).range(1..=1 << 20))]
     prefill_step_size: u64,
+    /// When MLX uses its fast fence, as for run [default: decode for a tensor split over cables, or else off]
+    #[arg(long, value_name = "WHEN")]
+    fast_sync: Option<FastSync>,
     /// Narrow the ranges with what `bench --json` or `trace --json` printed
     #[arg(long, value_name = "FILE")]
     measured: Option<PathBuf>,
@@ -101,6 +104,7 @@ impl Args {
             context: self.context,
             batch: self.batch,
             prefill_step_size: self.prefill_step_size,
+            fast_sync: self.fast_sync,
         };
         let measured = match &self.measured {
             Some(path) => Some(Measured::read(&read(path)?).with_context(|| format!("{path:?}"))?),

@@ -136,6 +136,7 @@ impl Advice {
             "mlx_lm": MLX_LM_VERSION,
             "macs": self.macs.cluster.macs.iter().enumerate().map(mac).collect::<Vec<_>>(),
             "job": self.job,
+            "fast_sync": self.plan.fast_sync,
             "collective_us": self.plan.collective_us,
             "collective_basis": self.plan.collective_basis,
             "options": options,
@@ -174,10 +175,11 @@ impl Advice {
             .any(|option| option.valid && option.strategy == Strategy::Tensor)
         {
             let (cost, basis) = (range(self.plan.collective_us), &self.plan.collective_basis);
-            page.line(&format!(
-                "Each token needs {} collectives, and each takes {cost} us ({basis}).",
-                self.model.collectives_per_token()
-            ));
+            let (collectives, fast_sync) = (
+                self.model.collectives_per_token(),
+                self.plan.fast_sync.name(),
+            );
+            page.line(&format!("A tensor split needs {collectives} collectives for each token. With --fast-sync {fast_sync}, each takes {cost} us ({basis})."));
         }
         for note in &self.plan.notes {
             page.line(&format!("note: {note}"));

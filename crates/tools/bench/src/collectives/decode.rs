@@ -4,8 +4,8 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use boltmesh::{DType, Op};
-use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::count;
+use boltmesh_cluster::{Diagnostic, Fence};
 use boltmesh_hub::checkpoint::Checkpoint;
 use boltmesh_launch::options::{Cluster, up_to};
 use boltmesh_launch::python::Python;
@@ -78,22 +78,6 @@ impl Backend {
         self.to_possible_value()
             .map(|value| value.get_name().into())
             .unwrap_or_default()
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Fence {
-    Slow,
-    Fast,
-}
-
-impl Fence {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Slow => "slow",
-            Self::Fast => "fast",
-        }
     }
 }
 

@@ -28,6 +28,8 @@ pub use quantisation::Precision;
 use quantisation::Scheme;
 
 const MAX_LAYERS: u64 = 1024;
+/// As in the loader's `fence.py`. `tests/plan/test_against_loader.py` holds the two together.
+const REPORTED_TO_HANG: [&str; 2] = ["gpt_oss", "nemotron_h"];
 
 /// What attention keeps and does for each token of context.
 #[derive(Clone, Debug, Default)]
@@ -241,6 +243,27 @@ impl Model {
         self.tensors()
             .map(|tensor| tensor.elements() * tensor.active as f64)
             .sum::<f64>() as u64
+    }
+
+    /// Whether users have reported that it hangs GPUs with MLX's fast fence.
+    pub(crate) fn hangs_with_fast_fence(&self) -> bool {
+        REPORTED_TO_HANG.contains(&&*self.model_type)
+    }
+
+    /// With the projections into and out of the experts' narrower width cut too, each for one more
+    /// sum. mlx-lm's own loader does that for `muse_spark`, and ours keeps them whole.
+    pub fn with_cut_latent_projections(mut self) -> Self {
+        for block in self.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
+            for tensor in block
+                .tensors
+                .iter_mut()
+                .filter(|tensor| tensor.name.ends_with("_latent_proj"))
+            {
+                tensor.part = Part::Heads;
+                block.inner_sums += 1;
+            }
+        }
+        self
     }
 
     /// Whether any layer routes tokens to experts.

@@ -3,22 +3,27 @@ use boltmesh_sizing::{Measured, Risk};
 
 use super::*;
 
+const SLOW: Job = Job {
+    fast_sync: Some(FastSync::Off),
+    ..JOB
+};
+
 fn chosen(plan: &Plan) -> (Strategy, usize) {
     let option = &plan.options[plan.recommendation.as_ref().unwrap().option];
     (option.strategy, option.nodes)
 }
 
 #[test]
-fn a_small_model_gets_one_mac_a_large_one_all_and_a_huge_one_none() {
+fn with_the_slow_fence_a_small_model_gets_one_mac_a_large_one_all_and_a_huge_one_none() {
     assert_eq!(
-        chosen(&plan(&small(), &[512; 4], JOB)),
+        chosen(&plan(&small(), &[512; 4], SLOW)),
         (Strategy::Single, 1)
     );
     assert_eq!(
-        chosen(&plan(&large(), &[512; 4], JOB)),
+        chosen(&plan(&large(), &[512; 4], SLOW)),
         (Strategy::Tensor, 4)
     );
-    assert_eq!(plan(&large(), &[64; 2], JOB).recommendation, None);
+    assert_eq!(plan(&large(), &[64; 2], SLOW).recommendation, None);
 }
 
 #[test]
@@ -210,23 +215,60 @@ fn the_quick_answer_agrees_with_the_plan() {
 }
 
 #[test]
-fn a_decode_loop_gives_the_whole_cost_only_if_it_ran_on_the_gpu() {
+fn a_decode_loop_gives_the_whole_cost_only_if_it_ran_on_the_gpu_with_that_fence() {
     let model = read(&small(), Some(4)).unwrap();
-    let cost_us = |device| {
+    let cost_us = |device, has_fast: bool, job| {
         let native = json!({"path": "native", "backend": "boltmesh", "all_reduce_us": 15.0});
         let mlx = |backend, us| json!({"path": "mlx", "backend": backend, "device": device, "all_reduce_us": us});
-        let file = json!({"ranks": 2, "bytes": 8192, "loops": [native, mlx("jaccl", 70.0), mlx("boltmesh", 60.0)]});
+        let mut file = json!({"ranks": 2, "bytes": 8192, "loops": [native, mlx("jaccl", 70.0), mlx("boltmesh", 60.0)]});
+        if has_fast {
+            file["fast_fence_loops"] =
+                json!([with(mlx("boltmesh", 30.0), json!({"fence": "fast"}))]);
+        }
         let measured = Measured::read(file.to_string().as_bytes()).unwrap();
-        Plan::new(&model, &ultras(&[512; 2]), &JOB, Some(&measured))
-            .unwrap()
-            .collective_us
-            .mid
+        let plan = Plan::new(&model, &ultras(&[512; 2]), &job, Some(&measured));
+        plan.unwrap().collective_us.mid
     };
-    assert_eq!(cost_us("gpu"), 60.0);
-    assert_eq!(
-        cost_us("cpu"),
-        plan(&small(), &[512; 2], JOB).collective_us.mid
-    );
+    let published_us = |job| plan(&small(), &[512; 2], job).collective_us.mid;
+    assert_eq!(cost_us("gpu", true, SLOW), 60.0);
+    assert_eq!(cost_us("gpu", true, JOB), 30.0);
+    assert_eq!(cost_us("gpu", false, JOB), published_us(JOB));
+    assert_eq!(cost_us("cpu", true, SLOW), published_us(SLOW));
+}
+
+#[test]
+fn the_fence_is_fast_by_default_only_for_a_tensor_split_over_cables() {
+    let usual = plan(&large(), &[512; 4], JOB);
+    for option in &usual.options {
+        let is_tensor = option.strategy == Strategy::Tensor;
+        let expected = if is_tensor {
+            FastSync::Decode
+        } else {
+            FastSync::Off
+        };
+        assert_eq!((option.fast_sync, option.run_fast_sync), (expected, None));
+    }
+    assert_eq!(mixed(["m2-ultra"; 2], JOB).fast_sync, FastSync::Off);
+}
+
+#[test]
+fn decode_speeds_up_only_decoding_and_on_prefill_too() {
+    let [off, decode, on] = [FastSync::Off, FastSync::Decode, FastSync::On].map(|mode| {
+        let job = Job {
+            fast_sync: Some(mode),
+            ..JOB
+        };
+        let plan = plan(&small(), &[512; 2], job);
+        let says_gain = plan
+            .notes
+            .iter()
+            .any(|note| note.contains("--fast-sync decode"));
+        assert_eq!(says_gain, mode == FastSync::Off);
+        let tensor = option(&plan, Strategy::Tensor, 2);
+        (tensor.decode_tok_s.mid, tensor.prefill_tok_s.mid)
+    });
+    assert!(decode.0 > 1.5 * off.0 && decode.0 == on.0);
+    assert!(decode.1 == off.1 && on.1 > off.1);
 }
 
 #[test]
@@ -234,9 +276,9 @@ fn the_break_even_is_where_a_given_cost_changes_the_choice() {
     let (model, cluster) = (read(&small(), None).unwrap(), ultras(&[512; 4]));
     let at = |us: u64| {
         let cost = Measured::collective(us as f64, 4);
-        chosen(&Plan::new(&model, &cluster, &JOB, Some(&cost)).unwrap())
+        chosen(&Plan::new(&model, &cluster, &SLOW, Some(&cost)).unwrap())
     };
-    let plan = Plan::new(&model, &cluster, &JOB, None).unwrap();
+    let plan = Plan::new(&model, &cluster, &SLOW, None).unwrap();
     let points = &plan.recommendation.as_ref().unwrap().break_evens;
     assert!(points.iter().any(|point| point.or_less));
     for point in points {
@@ -255,7 +297,7 @@ fn one_mac_with_a_raised_limit_beats_a_split_that_is_no_faster() {
         .iter_mut()
         .for_each(|mac| mac.wired_limit_bytes = 8 * GIB);
     let model = read(&small(), Some(8)).unwrap();
-    let plan = Plan::new(&model, &cluster, &JOB, None).unwrap();
+    let plan = Plan::new(&model, &cluster, &SLOW, None).unwrap();
     assert!(!plan.options[0].fits && option(&plan, Strategy::Pipeline, 2).fits);
     assert_eq!(chosen(&plan), (Strategy::Single, 1));
 }

@@ -7,7 +7,7 @@ mod choices;
 mod sizes;
 
 use boltmesh_sizing::{
-    Chip, Choice, Cluster, Diagnostic, GIB, Job, Mac, Model, Plan, Precision, Strategy,
+    Chip, Choice, Cluster, Diagnostic, FastSync, GIB, Job, Mac, Model, Plan, Precision, Strategy,
 };
 use serde_json::{Value, json};
 
@@ -15,6 +15,7 @@ const JOB: Job = Job {
     context: 1024,
     batch: 1,
     prefill_step_size: 2048,
+    fast_sync: None,
 };
 
 fn with(mut config: Value, changes: Value) -> Value {

@@ -5,12 +5,15 @@
 //!
 //! The file is a list of [`Row`]s.
 
+#[cfg(test)]
+mod apple;
+
 use std::collections::BTreeSet;
 use std::error::Error;
 
 use boltmesh_schedule::Graph;
 use boltmesh_sizing::speed::{Constants, Decode, Range, Wire};
-use boltmesh_sizing::{Chip, GIB, Job, Layout, Mac, Model, Precision};
+use boltmesh_sizing::{Chip, Fence, GIB, Job, Layout, Mac, Model, Precision};
 use serde::Deserialize;
 
 /// One speed, measured with mlx-lm's own loader at batch 1 on a mesh.
@@ -20,7 +23,8 @@ struct Row {
     model: String,
     /// The path of its config.
     config: String,
-    bits: u64,
+    /// None for the checkpoint as its config describes it.
+    bits: Option<u64>,
     group_size: Option<u64>,
     /// One for each Mac.
     chips: Vec<String>,
@@ -29,6 +33,7 @@ struct Row {
     /// Each Mac's layers, in a pipeline with unequal shares.
     layers: Option<Vec<usize>>,
     context: u64,
+    fence: Fence,
     decode_tok_s: f64,
 }
 
@@ -38,14 +43,12 @@ struct Case {
 }
 
 impl Case {
-    fn new(row: Row) -> Result<Self, Box<dyn Error>> {
-        let model = Model::read(
-            &std::fs::read(&row.config)?,
-            Some(Precision {
-                bits: row.bits,
-                group: row.group_size,
-            }),
-        )?;
+    fn new(row: Row, config: &[u8]) -> Result<Self, Box<dyn Error>> {
+        let group = row.group_size;
+        let mut model = Model::read(config, row.bits.map(|bits| Precision { bits, group }))?;
+        if model.model_type == "muse_spark" {
+            model = model.with_cut_latent_projections();
+        }
         let macs = row
             .chips
             .iter()
@@ -56,6 +59,7 @@ impl Case {
             context: row.context,
             batch: 1,
             prefill_step_size: 2048,
+            fast_sync: None,
         };
         Ok(Self {
             decode: Decode::new(&layout, Wire::new(&Graph::mesh(macs.len(), 1)), &job),
@@ -64,8 +68,10 @@ impl Case {
     }
 
     fn predict(&self, constants: &Constants) -> Range {
-        self.decode
-            .tok_s(constants, constants.collective(self.row.chips.len()))
+        self.decode.tok_s(
+            constants,
+            constants.collective(self.row.chips.len(), self.row.fence),
+        )
     }
 }
 
@@ -88,18 +94,21 @@ fn stock_layout<'a>(row: &Row, model: &'a Model, macs: &'a [Mac]) -> Result<Layo
         &bounds,
         &vec![1.0; ranks],
     );
-    Ok(
-        match row.strategy == "tensor" && model.model_type.starts_with("qwen3_5") {
-            true => layout,
-            false => layout.with_whole_tables(),
-        },
-    )
+    let splits_head = ["qwen3_5", "muse_spark"]
+        .iter()
+        .any(|name| model.model_type.starts_with(name));
+    Ok(match row.strategy == "tensor" && splits_head {
+        true => layout,
+        false => layout.with_whole_tables(),
+    })
 }
 
-/// Coordinate descent on the absolute error of logarithms, which outliers hardly move. It starts
-/// from round guesses, so that nothing of a model left out gets in.
+type Knob = fn(&mut Constants) -> &mut f64;
+
+/// Fits in two steps, each from round guesses, so that nothing of a model left out gets in. The
+/// speeds with the fast fence are few, and would count for nothing beside the others.
 fn fit(cases: &[&Case]) -> Constants {
-    let knobs: [fn(&mut Constants) -> &mut f64; 7] = [
+    let knobs: [Knob; 7] = [
         |c| &mut c.bandwidth_share,
         |c| &mut c.attention_share,
         |c| &mut c.launch_us,
@@ -108,6 +117,34 @@ fn fit(cases: &[&Case]) -> Constants {
         |c| &mut c.doubling_us,
         |c| &mut c.hand_over_us,
     ];
+    let guess = Constants {
+        bandwidth_share: 0.8,
+        attention_share: 0.5,
+        launch_us: 10.0,
+        routing_us: 10.0,
+        collective_us: 100.0,
+        doubling_us: 10.0,
+        hand_over_us: 100.0,
+        ..Constants::FITTED
+    };
+    let (slow, fast): (Vec<_>, Vec<_>) =
+        cases.iter().partition(|case| case.row.fence == Fence::Slow);
+    fit_fast(&fast, descend(&slow, &knobs, guess))
+}
+
+/// The second step: what only the speeds with the fast fence show, among them all of the M5 Ultra.
+fn fit_fast(cases: &[&Case], others: Constants) -> Constants {
+    let guess = Constants {
+        m5_ultra_share: 0.8,
+        fast_collective_us: 100.0,
+        ..others
+    };
+    let knobs: [Knob; 2] = [|c| &mut c.m5_ultra_share, |c| &mut c.fast_collective_us];
+    descend(cases, &knobs, guess)
+}
+
+/// Coordinate descent on the absolute error of logarithms, which outliers hardly move.
+fn descend(cases: &[&Case], knobs: &[Knob], mut best: Constants) -> Constants {
     let loss = |constants: &Constants| -> f64 {
         cases
             .iter()
@@ -117,15 +154,6 @@ fn fit(cases: &[&Case]) -> Constants {
                     .hypot(0.03)
             })
             .sum()
-    };
-    let mut best = Constants {
-        bandwidth_share: 0.8,
-        attention_share: 0.5,
-        launch_us: 10.0,
-        routing_us: 10.0,
-        collective_us: 100.0,
-        doubling_us: 10.0,
-        hand_over_us: 100.0,
     };
     let mut least = loss(&best);
     for round in 0..400 {
@@ -137,7 +165,7 @@ fn fit(cases: &[&Case]) -> Constants {
             let mut tried = best;
             *knob(&mut tried) *= factor;
             let tried_loss = loss(&tried);
-            if tried_loss < least && tried.bandwidth_share <= 1.0 {
+            if tried_loss < least && tried.bandwidth_share.max(tried.m5_ultra_share) <= 1.0 {
                 (best, least) = (tried, tried_loss);
             }
         }
@@ -175,7 +203,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let rows: Vec<Row> = serde_json::from_slice(&std::fs::read(path)?)?;
     let cases = rows
         .into_iter()
-        .map(Case::new)
+        .map(|row| {
+            let config = std::fs::read(&row.config)?;
+            Case::new(row, &config)
+        })
         .collect::<Result<Vec<_>, _>>()?;
     println!(
         "fitted to all: {:.3?}",
@@ -200,6 +231,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for strategy in ["single", "tensor", "pipeline"] {
         summarise(strategy, &results, |row| row.strategy == strategy);
     }
+    summarise("fast fence", &results, |row| row.fence == Fence::Fast);
     summarise("all", &results, |_| true);
     for (row, Range { low, high, .. }) in results
         .iter()
@@ -208,7 +240,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!(
             "missed: {}, {} bits, {} on {}, context {}: {} against {low:.1}-{high:.1}",
             row.model,
-            row.bits,
+            row.bits.map_or("its own".into(), |bits| bits.to_string()),
             row.strategy,
             row.chips.len(),
             row.context,
