@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds the source distribution and from it the wheel, into target/dist. Then, outside the
-# checkout, it installs boltmesh in the ways that docs/get-started.md shows, and runs the demo's job.
+# checkout, it installs boltmesh in the ways that docs/get-started.md shows, and runs the demo's job,
+# with `run` and with `serve`.
 #
 # The binaries come from target/release, or from the build that BOLTMESH_BUILD names, so nothing is
 # compiled. The git URL leads to a repository of the same sources, committed or not.
@@ -30,6 +31,20 @@ with_mlx() {
     uv pip install -q --python "$1" -r "$root/requirements.txt"
 }
 
+# served COMMAND PYTHON: asks a server the demo's question.
+served() (
+    "$1" serve -n 3 --link virtual --timeout 60 --port 0 --python "$2" \
+        --model HuggingFaceTB/SmolLM2-135M-Instruct </dev/null >urls &
+    trap 'kill $! && wait $! || true' EXIT
+    until url=$(grep -so 'http://.*/v1' urls); do
+        kill -0 $!
+        sleep 0.2
+    done
+    rm urls
+    curl -sS --noproxy '*' --max-time 300 "$url/chat/completions" -d \
+        '{"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 8}'
+)
+
 # demo COMMAND PYTHON
 demo() {
     "$1" run -n 3 --link virtual -- "$2" -m mlx_lm.generate --max-tokens 8 \
@@ -37,6 +52,9 @@ demo() {
         </dev/null 2>&1 | tee answer
     grep -q 'by tensor over 3 ranks' answer
     test "$(grep -c 'The capital of France is Paris' answer)" = 1
+    served "$@" | tee answer
+    echo
+    grep -q 'The capital of France is Paris' answer
 }
 
 step "building"

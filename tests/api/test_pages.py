@@ -68,6 +68,8 @@ CHANGES = {
 }
 # Commands whose output depends on the machine or the model. Only the form of its first line counts.
 VARYING = r"boltmesh (bench -n|copy --hostfile|plan|status|trace|run .* --trace)"
+# What mlx-lm's server and ours print last as they start.
+IS_READY = r"Starting httpd|\npage: .*\n"
 # Programs that tests build and run, from which a page may quote.
 QUOTABLE = ("examples/rust/src/main.rs", "crates/sim/virtual-fabric/src/lib.rs")
 
@@ -151,7 +153,7 @@ def scene(command, macs, bash):
     if command.text == "boltmesh check edited.json":
         good = (folder / "hosts.json").read_text()
         (folder / "edited.json").write_text(good.replace('3",null,"rdma_en4', '3",null,"rdma_en3'))
-    if command.text == "boltmesh status":
+    if command.text == "boltmesh status" and not command.shown[0].startswith("server"):
         bash.run(f"boltmesh run -n 3 -- python -c {shlex.quote(SLOW_RANK)} >/dev/null 2>&1 &")
         eventually("the job", lambda: bash.run("boltmesh status")[0] == 0)
     if any("with no IPv4 address" in line for line in command.shown):
@@ -180,7 +182,7 @@ def serve(text, bash, log):
 
     log.touch()
     bash.run(f"{text} >{log.name} 2>&1 &")
-    eventually("the server", lambda: "Starting httpd" in log.read_text() or has_ended())
+    eventually("the server", lambda: re.search(IS_READY, log.read_text()) or has_ended())
     return has_ended(), log.read_text()
 
 
@@ -194,7 +196,7 @@ def run(command, macs, bash):
     for pattern, replacement in CHANGES.items():
         text = re.sub(pattern, replacement, text)
     with scene(command, macs, bash):
-        is_server = "mlx_lm.server" in text
+        is_server = re.search(r"mlx_lm\.server|^boltmesh serve (?!.*--dry-run)", text)
         status, output = serve(text, bash, macs.folder / "log") if is_server else bash.run(text)
         if status == 0 and command.shown and re.match(VARYING, text):
             command, output = Command(text, [form(command.shown[0])]), form(output)

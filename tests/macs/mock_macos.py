@@ -108,6 +108,10 @@ def answers(state: State) -> dict[str, str]:
         "system_profiler SPDisplaysDataType": f"      Total Number of Cores: {state['gpu']}\n",
         "sysctl -n hw.memsize": f"{state['memory_gib'] << 30}\n",
         "sysctl -n iogpu.wired_limit_mb": f"{state['wired_limit_mb']}\n",
+        "vm_stat": "Mach Virtual Memory Statistics: (page size of 16384 bytes)\n"
+        f"Pages free:        1000.\nPages wired down:    {state['wired_gib'] << 16}.\n",
+        "ioreg -r -d 1 -w 0 -c IOAccelerator": '  "PerformanceStatistics" = '
+        f'{{"Tiler Utilization %"=0,"Device Utilization %"={state["gpu_percent"]}}}\n',
         "ps -axo pid,command": "  PID COMMAND\n    1 /sbin/launchd\n"
         + "".join(f"{pid:5} {command}\n" for pid, command, _ in state["processes"]),
         "ps -axEww -o pid,command": "".join(f"{p} {c} {env}\n" for p, c, env in state["processes"]),
@@ -153,6 +157,8 @@ def change(state: State, words: list[str]) -> None:
         case ["socketfilterfw", "--add" | "--unblockapp", path] if os.path.exists(path):
             state["firewall"]["rule"] = "permitted"
         case ["launchctl", "bootstrap" | "bootout", "system", _] | ["route", "change", *_]:
+            pass
+        case ["launchctl", "bootout", service] if service.startswith("system/"):
             pass
         case _:
             raise ValueError("bad usage")

@@ -11,6 +11,7 @@ of the file system is shared, and macOS's programs are those of mock_macos.py. W
 zsh, bash takes its place and reads ~/.zshenv as zsh would.
 """
 
+import ctypes
 import itertools
 import json
 import os
@@ -73,7 +74,7 @@ MOCK_SUDO=1 exec "$@"
 """
 PROGRAMS = (
     "system_profiler networksetup ifconfig ipconfig netstat route sw_vers rdma_ctl ibv_devices "
-    "ibv_devinfo pmset sysctl ps python3 launchctl socketfilterfw"
+    "ibv_devinfo pmset sysctl ps python3 launchctl socketfilterfw vm_stat ioreg"
 )
 
 
@@ -110,6 +111,8 @@ def fresh_state(name: str, address: str) -> State:
         "gpu": 80,
         "memory_gib": 512,
         "wired_limit_mb": 0,
+        "wired_gib": 3,
+        "gpu_percent": 2,
         "sleep": 0,
         "rdma": True,
         "ceiling": 120,
@@ -225,7 +228,7 @@ class Macs:
     def reboot(self, name: str) -> None:
         """Forgets what ifconfig and sysctl set, then runs the launch daemons."""
         with self.edit(name) as state:
-            state.update(wired_limit_mb=0, processes=[])
+            state.update(wired_limit_mb=0, wired_gib=3, gpu_percent=2, processes=[])
             state["bridge"].update(members=PORTS, up=True)
             for port in state["ports"].values():
                 port.update(up=True, addresses=[])
@@ -239,6 +242,17 @@ class Macs:
         """A command line that runs where the Macs can be reached; for `subprocess.Popen`."""
         path = f"PATH={self.folder / 'client-bin'}:{os.environ['PATH']}"
         return [*self._prefix, "env", path, *map(str, words)]
+
+    @contextmanager
+    def among_them(self) -> Iterator[None]:
+        """Puts this thread, and what it starts, where commands start. For Macs behind sshd."""
+        setns = ctypes.CDLL(None).setns
+        with open("/proc/thread-self/ns/net") as own, open(f"/run/netns/{self._prefix[-1]}") as new:
+            assert setns(new.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert setns(own.fileno(), 0) == 0
 
     def run(self, *words: str | Path, **options: Any) -> "subprocess.CompletedProcess[str]":
         defaults: dict[str, Any] = {

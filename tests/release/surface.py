@@ -13,10 +13,12 @@ import tempfile
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path += [str(Path(__file__).resolve().parents[1] / name) for name in ("macs", "mlx")]
+    tests = Path(__file__).resolve().parents[1]
+    sys.path += [str(tests / name) for name in ("macs", "mlx", "serve")]
 
 from jobs import BUILD, COMMAND, LIBRARY, execute, run_command, started, wait_for
 from mocks import Macs
+from servers import kill, serving
 
 C_LIBRARY = BUILD / f"libboltmesh{LIBRARY.suffix}"
 PYTHON_API = """
@@ -150,6 +152,14 @@ def reports(folder):
     held = run_command(2, [sys.executable, "-c", SUMS, "hold"])
     with started(held, stdin=subprocess.PIPE) as job:
         yield wait_for(waiting, job)
+
+    (folder / "server").mkdir()
+    with serving(folder / "server", model, *virtual, "--timeout=120") as server:
+        kill(server.pids()[1])
+        server.ready(restarts=1)
+        yield "health", server.health_when(lambda it: it["cables"][0]["working"])
+        shown = execute([COMMAND, "status", "--json"], {"HOME": str(server.folder)})
+        yield "status", json.loads(shown.out)
 
     (folder / "macs").mkdir()
     with Macs(folder / "macs", ["a", "b", "c"]) as macs:

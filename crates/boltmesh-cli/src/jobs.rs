@@ -13,11 +13,13 @@ use crate::{run, status};
 pub enum Command {
     /// Start a program's ranks, with MLX pointed at boltmesh
     Run(Box<run::Args>),
+    /// Keep a model served over OpenAI's API, through failures and restarts
+    Serve(Box<boltmesh_serve::Args>),
     /// Time collectives, and check their results
     Bench(Box<collectives::Args>),
     /// Put a folder or a Hugging Face model on every Mac
     Copy(Box<boltmesh_copy::Args>),
-    /// Show what each rank of a running job is doing, and its last calls
+    /// Show what each server and each rank of a running job is doing
     Status(status::Args),
     /// Print the path of the library that MLX loads
     #[command(
@@ -39,6 +41,7 @@ impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Run(args) => run::run(*args),
+            Self::Serve(args) => boltmesh_serve::run(*args),
             Self::Bench(args) => collectives::run(*args),
             Self::Copy(args) => boltmesh_copy::run(*args),
             Self::Status(args) => status::run(args),

@@ -2,17 +2,17 @@
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use boltmesh_launch::launcher::{self, Job};
+use anyhow::Result;
+use boltmesh_launch::launcher;
 use boltmesh_launch::options::RankOptions;
+use boltmesh_launch::program::ProgramOptions;
 use boltmesh_launch::split::SplitOptions;
 use boltmesh_launch::sync::SyncOptions;
 use boltmesh_launch::{environment, generate};
 use boltmesh_output::warn;
-use boltmesh_trace::format::{SLOTS, file_name};
+use boltmesh_trace::format::file_name;
 
 const EXAMPLES: &str = "Examples:
   boltmesh run -n 2 -- python script.py
@@ -29,16 +29,8 @@ pub struct Args {
     /// Begin each line of output with its rank
     #[arg(long)]
     prefix: bool,
-    /// The directory in which ranks start [default: the current one]
-    #[arg(long, value_name = "DIR")]
-    cwd: Option<PathBuf>,
-    /// Record every call in this directory, for `boltmesh trace`; an earlier trace there is replaced
-    #[arg(long, value_name = "DIR")]
-    trace: Option<PathBuf>,
-    /// Keep this many of each rank's latest calls, at 32 bytes each [default: 1048576]
-    #[arg(long, value_name = "N", requires = "trace",
-        value_parser = clap::value_parser!(u64).range(*SLOTS.start() as u64..=*SLOTS.end() as u64))]
-    trace_calls: Option<u64>,
+    #[command(flatten)]
+    options: ProgramOptions,
     #[command(flatten)]
     ranks: RankOptions,
     #[command(flatten)]
@@ -61,16 +53,9 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         // First, so that --env overrides it.
         cluster.env.insert(0, (name.into(), "1".into()));
     }
-    let absolute = |path: Option<PathBuf>| path.map(std::path::absolute).transpose();
-    let trace = absolute(args.trace).context("--trace")?;
-    let calls = args.trace_calls.map(|calls| calls.to_string().into());
-    cluster
-        .env
-        .extend(calls.map(|calls| ("BOLTMESH_TRACE_CALLS".into(), calls)));
     let name = args.program.remove(0);
-    let mut job = Job::new(launcher::user_program(&cluster, name), args.program);
-    job.directory = absolute(args.cwd).context("--cwd")?;
-    job.trace = trace.clone();
+    let job = args.options.job(&mut cluster, name, args.program)?;
+    let trace = job.trace.clone();
     let _label = crate::trace::Label::write(&cluster, &job)?;
     let code = launcher::run(&cluster, job, args.prefix)?;
     if code == 0 && trace.is_some_and(|directory| !directory.join(file_name(0)).exists()) {

@@ -11,10 +11,11 @@ use boltmesh::clock::local_time;
 use boltmesh::{RankState, RankStatus};
 use boltmesh_cluster::Diagnostic;
 use boltmesh_cluster::text::{list, printable};
-use boltmesh_launch::registry::{self, Record};
+use boltmesh_launch::registry::{self, Kind, Record};
 use boltmesh_launch::{environment, in_parallel};
 use boltmesh_output::table::lined_up;
 use boltmesh_output::{byte_size, print};
+use boltmesh_serve::status::Status;
 use serde::Serialize;
 
 /// A job that has moved no data for this long is idle, and a rank in a call is held up.
@@ -28,7 +29,7 @@ const EXAMPLES: &str = "Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Ask the job whose rank 0 listens here, with BOLTMESH_SECRET if it has a secret
-    /// [default: every job that you started on this machine with run or bench]
+    /// [default: every job and server that you started on this machine]
     #[arg(long, value_name = "ADDRESS:PORT")]
     coordinator: Option<String>,
     /// Also list each rank's last calls
@@ -51,25 +52,33 @@ struct Job {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let servers = match args.coordinator {
+        Some(_) => Vec::new(),
+        None => boltmesh_serve::status::ask_all()?,
+    };
     let jobs = match args.coordinator {
         Some(coordinator) => {
-            let mut records = registry::live().unwrap_or_default().into_iter();
+            let mut records = registry::live(Kind::Job).unwrap_or_default().into_iter();
             let record = records.find(|record| record.coordinator == coordinator);
             let secret = std::env::var_os(environment::SECRET).filter(|secret| !secret.is_empty());
             let secret = secret.map(|secret| secret.into_encoded_bytes());
             vec![ask(coordinator, secret, record.as_ref())]
         }
-        None => in_parallel(registry::live()?, |record| {
+        None => in_parallel(registry::live(Kind::Job)?, |record| {
             ask(record.coordinator.clone(), None, Some(&record))
         }),
     };
-    let texts: Vec<_> = jobs.iter().map(|job| describe(job, args.calls)).collect();
+    let texts = jobs.iter().map(|job| describe(job, args.calls));
+    let texts: Vec<_> = servers.iter().map(Status::describe).chain(texts).collect();
     print(match args.json {
-        true => format!("{:#}\n", serde_json::json!({"version": 1, "jobs": jobs})),
+        true => format!(
+            "{:#}\n",
+            serde_json::json!({"version": 1, "jobs": jobs, "servers": servers})
+        ),
         false => texts.join("\n"),
     })?;
     ensure!(
-        !jobs.is_empty(),
+        !jobs.is_empty() || !servers.is_empty(),
         Diagnostic::new(
             "no job that you started on this machine is running",
             "for a job from another launcher or machine, give --coordinator ADDRESS:PORT"
@@ -80,7 +89,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let has_problem = jobs
         .iter()
         .any(|job| job.error.is_some() || job.ranks.iter().any(is_lost));
-    Ok(ExitCode::from(u8::from(has_problem)))
+    Ok(ExitCode::from(u8::from(
+        has_problem || !servers.iter().all(Status::is_ready),
+    )))
 }
 
 fn ask(coordinator: String, secret: Option<Vec<u8>>, record: Option<&Record>) -> Job {

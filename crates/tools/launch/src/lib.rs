@@ -12,6 +12,7 @@ pub mod generate;
 pub mod launcher;
 mod only;
 pub mod options;
+pub mod program;
 pub mod python;
 pub mod registry;
 pub mod split;
@@ -21,6 +22,8 @@ mod sys;
 pub mod topology;
 pub mod virtual_device;
 pub mod wire;
+
+pub use sys::allow_files;
 
 /// Does `work` for all the items at once, each on a thread, and returns the results in their order.
 pub fn in_parallel<T: Send, R: Send>(

@@ -1,4 +1,4 @@
-//! The records by which `boltmesh status` finds this user's jobs.
+//! The records by which `boltmesh status` finds this user's jobs and servers.
 //!
 //! A launcher holds a lock on its record, so one that can be locked is stale, however its job ended.
 
@@ -14,61 +14,69 @@ use serde::{Deserialize, Serialize};
 const VERSION: u32 = 1;
 const MAX_RECORD_BYTES: u64 = 64 << 10;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Job,
+    Server,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     version: u32,
     /// The launcher's.
     pub pid: u32,
     pub program: String,
     pub ranks: usize,
+    /// For a server, its address.
     pub coordinator: String,
+    /// For a server, its API key.
     pub secret: String,
 }
 
 /// A record, for as long as this lives. Only its owner can open it.
 pub type Registration = tempfile::NamedTempFile;
 
-pub fn register(
-    program: String,
-    ranks: usize,
-    coordinator: String,
-    secret: String,
-) -> Result<Registration> {
-    let directory = directory()?;
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(&directory)
-        .with_context(|| format!("cannot create {}", directory.display()))?;
-    // This checks the directory, and clears it of stale records.
-    live()?;
-    let pid = std::process::id();
-    let record = Record {
-        version: VERSION,
-        pid,
-        program,
-        ranks,
-        coordinator,
-        secret,
-    };
-    loop {
-        let file = tempfile::Builder::new()
-            .prefix("")
-            .suffix(".json")
-            .tempfile_in(&directory);
-        let mut file = file.with_context(|| format!("cannot write in {}", directory.display()))?;
-        file.as_file().lock()?;
-        // Until it was locked, it looked stale to others.
-        if file.path().exists() {
-            file.write_all(&serde_json::to_vec(&record)?)?;
-            return Ok(file);
+impl Record {
+    pub fn new(program: String, ranks: usize, coordinator: String, secret: String) -> Self {
+        Self {
+            version: VERSION,
+            pid: std::process::id(),
+            program,
+            ranks,
+            coordinator,
+            secret,
+        }
+    }
+
+    pub fn register(&self, kind: Kind) -> Result<Registration> {
+        let directory = directory(kind)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&directory)
+            .with_context(|| format!("cannot create {}", directory.display()))?;
+        // This checks the directory, and clears it of stale records.
+        live(kind)?;
+        loop {
+            let file = tempfile::Builder::new()
+                .prefix("")
+                .suffix(".json")
+                .tempfile_in(&directory);
+            let mut file =
+                file.with_context(|| format!("cannot write in {}", directory.display()))?;
+            file.as_file().lock()?;
+            // Until it was locked, it looked stale to others.
+            if file.path().exists() {
+                file.write_all(&serde_json::to_vec(self)?)?;
+                return Ok(file);
+            }
         }
     }
 }
 
-/// The records of running jobs, by launcher's process id. Removes the others.
-pub fn live() -> Result<Vec<Record>> {
-    let directory = directory()?;
+/// The records of those that run, by launcher's process id. Removes the others.
+pub fn live(kind: Kind) -> Result<Vec<Record>> {
+    let directory = directory(kind)?;
     let Ok(metadata) = fs::symlink_metadata(&directory) else {
         return Ok(Vec::new());
     };
@@ -112,9 +120,11 @@ fn is_private(metadata: &fs::Metadata) -> bool {
     metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o077 == 0
 }
 
-fn directory() -> Result<PathBuf> {
+fn directory(kind: Kind) -> Result<PathBuf> {
     let home = std::env::home_dir().filter(|home| home.is_absolute());
-    Ok(home
-        .context("there is no home directory")?
-        .join(".cache/boltmesh/jobs"))
+    let home = home.context("there is no home directory")?;
+    Ok(home.join(match kind {
+        Kind::Job => ".cache/boltmesh/jobs",
+        Kind::Server => ".cache/boltmesh/servers",
+    }))
 }

@@ -7,6 +7,7 @@ pub mod network;
 pub mod rdma;
 pub mod system;
 pub mod thunderbolt;
+pub mod vitals;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};

@@ -94,7 +94,7 @@ pub fn rivals(ps: &str, rank_pids: &str) -> Vec<Process> {
             || (program == "boltmesh"
                 && rest
                     .next()
-                    .is_some_and(|verb| ["run", "bench", "compare"].contains(verb)));
+                    .is_some_and(|verb| ["run", "serve", "bench", "compare"].contains(verb)));
         let pid = pid.parse().ok()?;
         (is_exo || is_rank).then(|| Process {
             pid,

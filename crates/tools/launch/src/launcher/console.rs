@@ -99,8 +99,9 @@ pub fn attend(
     for event in handle.events() {
         match event {
             Event::Output(rank, stream, bytes) => printer.print(rank, stream, bytes),
-            Event::Ended(rank) => printer.end(rank),
+            Event::Ended(rank, _) => printer.end(rank),
             Event::Message(line) => printer.say(line),
+            Event::Started(..) | Event::Failed { .. } => {}
         }
     }
     let outcome = handle.wait(|line| printer.say(line));

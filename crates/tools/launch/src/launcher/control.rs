@@ -2,12 +2,20 @@
 
 use std::sync::mpsc::Sender;
 
+use super::End;
 use crate::wire::{Order, Report, Stream};
 
 pub enum Event {
+    /// A rank, and its process id on its own machine.
+    Started(usize, i32),
     /// A rank has written this. It sends little more until that is [consumed](Control::consumed).
     Output(usize, Stream, Vec<u8>),
-    Ended(usize),
+    /// The library has failed the job on this rank.
+    Failed {
+        rank: usize,
+        blamed: Option<usize>,
+    },
+    Ended(usize, End),
     /// A warning or an error of the launcher's own, ready to print.
     Message(String),
 }

@@ -9,7 +9,7 @@ use super::collector::Collector;
 use super::monitor::Monitor;
 use super::{Control, Event, Job, Outcome, address, prepare};
 use crate::options::{Cluster, Link};
-use crate::registry::{self, Registration};
+use crate::registry::{Kind, Record, Registration};
 use crate::virtual_device::VirtualDevice;
 use crate::wire::Program;
 use crate::{build, environment};
@@ -18,6 +18,7 @@ use crate::{build, environment};
 pub struct Handle {
     monitor: Monitor,
     device: Option<VirtualDevice>,
+    record: Record,
     _registration: Option<Registration>,
 }
 
@@ -56,14 +57,15 @@ impl Handle {
             warn(warning);
         }
         let collector = job.trace.as_deref().map(Collector::new).transpose()?;
-        let registration =
-            registry::register(name.into(), answers.len(), coordinator.clone(), secret).map_err(
-                |error| warn(format!("boltmesh status will not find this job: {error:#}")),
-            );
+        let record = Record::new(name.into(), answers.len(), coordinator.clone(), secret);
+        let registration = record
+            .register(Kind::Job)
+            .map_err(|error| warn(format!("boltmesh status will not find this job: {error:#}")));
         let agents = connections.into_iter().zip(answers).collect();
         Ok(Ok(Self {
             monitor: Monitor::new(cluster, agents, coordinator, input, collector)?,
             device,
+            record,
             _registration: registration.ok(),
         }))
     }
@@ -76,6 +78,11 @@ impl Handle {
     /// Lets any thread [stop](Control::stop) the job.
     pub fn control(&self) -> Control {
         self.monitor.control.clone()
+    }
+
+    /// How to ask the job for its status.
+    pub fn record(&self) -> &Record {
+        &self.record
     }
 
     /// Waits for the end, discarding any output left. `say` gets what there is to say of the job as a whole.

@@ -27,6 +27,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use self::blame::End;
 pub use self::collector::left_behind;
 pub use self::console::stop_signal;
 pub use self::control::{Control, Event, Outcome};

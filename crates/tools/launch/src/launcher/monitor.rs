@@ -276,6 +276,9 @@ impl Monitor {
             Report::Event(event) => {
                 let outages = self.histories.iter().map(|history| history.outages).max();
                 self.histories[rank].note_event(&event);
+                if let events::Event::Failed { rank: blamed, .. } = event {
+                    self.events.push_back(Event::Failed { rank, blamed });
+                }
                 // Every rank tells of an outage, some only once it is over.
                 if let events::Event::NetworkLost { warning } = event
                     && Some(self.histories[rank].outages) > outages
@@ -285,8 +288,10 @@ impl Monitor {
             }
             Report::InputTaken => self.input.taken(rank),
             Report::InputClosed => self.input.close(rank),
-            Report::Started { pid, scratch } if self.histories[rank].host.is_none() => {
-                self.ranks[rank].local = Some((pid, scratch));
+            Report::Started { pid, scratch } => {
+                let is_local = self.histories[rank].host.is_none();
+                self.ranks[rank].local = is_local.then_some((pid, scratch));
+                self.events.push_back(Event::Started(rank, pid));
             }
             Report::Exited(exit) => self.record(rank, End::Exited(exit)),
             Report::Refused(refusal) => self.record(rank, End::Refused(refusal)),
@@ -301,7 +306,7 @@ impl Monitor {
                     self.warn(format_args!("cannot store rank {rank}'s trace: {error}"));
                 }
             }
-            Report::Started { .. } | Report::Ready(_) | Report::Beat => {}
+            Report::Ready(_) | Report::Beat => {}
         }
     }
 
@@ -344,12 +349,12 @@ impl Monitor {
         if how.code() != 0 {
             self.enter(Stage::Draining);
         }
+        self.events.push_back(Event::Ended(rank, how.clone()));
         self.histories[rank].ending = Some(Ending {
             how,
             at: Instant::now(),
             signalled,
         });
-        self.events.push_back(Event::Ended(rank));
         if self.histories.iter().all(|it| it.ending.is_some()) {
             self.tell_all(&Order::Dismiss);
         }

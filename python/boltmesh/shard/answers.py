@@ -1,0 +1,189 @@
+"""Rank 0 of `boltmesh serve`: gives the front's requests to mlx-lm's own handler."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib
+import io
+import json
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import checks
+from .channel import Channel
+from .messages import describe
+
+# Without its types, since parts of it are replaced.
+server: Any = importlib.import_module("mlx_lm.server")
+
+_WARM_UP = b'{"prompt": "Hi", "max_tokens": 2}'
+
+
+class _HungUp(Exception):
+    """The client has gone."""
+
+
+class _Answer(server.APIHandler):  # type: ignore[misc]
+    """One request. To mlx-lm's handler it is also the socket, and the generator."""
+
+    def __init__(self, desk: Desk, path: str, report: Callable[..., None]) -> None:
+        self.desk, self.path, self.report = desk, path, report
+        self.created, self.system_fingerprint = int(time.time()), desk.fingerprint
+        self.response_generator = self.wfile = self
+        self.cli_args = desk.generator.cli_args
+        self.status, self.text, self.stream = 500, "", False
+        self.is_taken = self.has_hung_up = False
+        self.prefill_tokens = 0
+
+    def respond(self, raw: bytes) -> None:
+        try:
+            body = json.loads(raw) | {"model": self.desk.model, "adapters": None}
+            body = {name: value for name, value in body.items() if value is not None}
+            body.pop("draft_model", None)
+            checks.check_form(body, is_chat="chat" in self.path)
+            if isinstance(options := body.pop("stream_options", None), dict):
+                body["stream_options"] = {"include_usage": bool(options.get("include_usage"))}
+            raw = json.dumps(body).encode()
+            self.headers, self.rfile = {"Content-Length": len(raw)}, io.BytesIO(raw)
+            self.do_POST()
+        except Exception as error:
+            is_refusal = isinstance(error, ValueError) and not self.is_taken
+            message = str(error) if is_refusal else describe(error)
+            self.report("error", status=500 if self.is_taken else 400, message=message)
+            return
+        if self.status == 200:
+            self.report("done", text=self.text)
+        else:
+            # mlx-lm answers 404 to a prompt that it cannot read.
+            status = 400 if self.desk.generator.generation_available() else 502
+            self.report("error", status=status, message=json.loads(self.text)["error"])
+
+    def generate(self, request: Any, args: Any, progress_callback: Callable[..., None]) -> Any:
+        generator = self.desk.generator
+        tokenizer = generator.model_provider.tokenizer
+        checks.check_sampling(args, self.desk.vocabulary)
+        if args.seed is not None:
+            args.seed %= 2**64
+        # Tokenising megabytes of text would take long.
+        fewest_tokens = checks.characters(request) // self.desk.longest_token
+        checks.check_length(fewest_tokens, self.desk.context, is_exact=False)
+        self.prefill_tokens = self.cli_args.prefill_step_size
+        if not any(server._image_parts(request.messages)):
+            # Here too, so that a prompt that is too long need not wait for its turn.
+            prompt, *_ = generator._tokenize(tokenizer, copy.deepcopy(request), args)
+            self.prefill_tokens = min(self.prefill_tokens, len(prompt))
+
+        def on_progress(*counts: int) -> None:
+            self._step()
+            progress_callback(*counts)
+
+        def counted(responses: Iterator[Any]) -> Iterator[Any]:
+            for response in responses:
+                self.prefill_tokens = 0
+                self.desk.tokens += 1
+                self._step()
+                yield response
+
+        self.request = request
+        context, responses = generator.generate(request, args, on_progress)
+        return context, counted(responses)
+
+    def _step(self) -> None:
+        self.desk.steps += 1
+        if self.has_hung_up:
+            raise _HungUp
+
+    def send_response(self, code: int) -> None:
+        self.status = code
+
+    def write(self, data: bytes) -> None:
+        if self.stream and self.status == 200:
+            self.report("event", text=data.decode())
+        else:
+            self.text += data.decode()
+
+    def _do_nothing(self, *_args: object) -> None:
+        """The front writes the headers."""
+
+    send_header = end_headers = flush = _set_cors_headers = _do_nothing
+
+
+class _Intake(queue.Queue[Any]):
+    """The generation thread's queue. It tells the front of a request before any work on it."""
+
+    def __init__(self, desk: Desk) -> None:
+        super().__init__()
+        self.desk = desk
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        self.desk.steps += 1
+        responses, request, _ = item = super().get(block, timeout)
+        answers = list(self.desk.answers.values())
+        answer = next(each for each in answers if vars(each).get("request") is request)
+        if answer.has_hung_up:
+            responses.put(_HungUp())
+            raise queue.Empty
+        answer.is_taken = True
+        answer.report("taken")
+        return item
+
+
+class Desk:
+    """The requests that are being answered."""
+
+    def __init__(self, channel: Channel, model: str, context: int) -> None:
+        self.channel, self.model, self.context = channel, model, context
+        self.answers: dict[int, _Answer] = {}
+        self.tokens = 0
+        self.steps = 0
+        """Goes up for as long as the generation thread works, or waits for work."""
+        self.fingerprint = server.get_system_fingerprint()
+        tokenize = server.ResponseGenerator._tokenize
+
+        def within_context(generator: Any, tokenizer: Any, request: Any, args: Any) -> Any:
+            prompt, *_ = result = tokenize(generator, tokenizer, request, args)
+            if not prompt:
+                raise ValueError("the prompt is empty")
+            checks.check_length(len(prompt), context)
+            args.max_tokens = min(args.max_tokens, context - len(prompt))
+            return result
+
+        server.ResponseGenerator._tokenize = within_context
+        server._inline_image_urls = checks.check_images
+
+    def open(self, generator: Any) -> str | None:
+        """Warm the model up, and begin to take requests. Returns why it made no token."""
+        self.generator, generator.requests = generator, _Intake(self)
+        tokens = generator.model_provider.tokenizer.get_vocab()
+        self.vocabulary, self.longest_token = len(tokens), max(map(len, tokens))
+        last: dict[str, str] = {}
+        self.answers[0] = _Answer(self, "/v1/completions", lambda _, **it: last.update(it))
+        self._respond(0, _WARM_UP)
+        self.tokens = 0
+        threading.Thread(target=self._take_orders, daemon=True).start()
+        return last.get("message")
+
+    def counts(self) -> dict[str, int]:
+        running = [answer for answer in list(self.answers.values()) if answer.is_taken]
+        prefill = sum(answer.prefill_tokens for answer in running)
+        return {"steps": self.steps, "tokens": self.tokens, "prefill_tokens": prefill}
+
+    def _take_orders(self) -> None:
+        for order, body in self.channel.orders():
+            number = order["id"]
+            if "path" in order:
+                report = functools.partial(self.channel.report, id=number)
+                self.answers[number] = _Answer(self, order["path"], report)
+                threading.Thread(target=self._respond, args=(number, body), daemon=True).start()
+            elif answer := self.answers.get(number):
+                answer.has_hung_up = True
+
+    def _respond(self, number: int, body: bytes) -> None:
+        try:
+            self.answers[number].respond(body)
+        finally:
+            del self.answers[number]

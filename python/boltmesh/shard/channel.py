@@ -1,0 +1,41 @@
+"""A rank's line to the front of `boltmesh serve`: its standard input and output.
+
+No port is open, so nothing else can reach the engine. `crates/tools/serve/src/protocol.rs` is the
+other end.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+MARK = "boltmesh-report "
+
+
+class Channel:
+    def __init__(self) -> None:
+        """Take both streams, so that whatever else prints goes to the log."""
+        self._input, self._output = os.dup(0), os.fdopen(os.dup(1), "w")
+        self._lock = threading.Lock()
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(2, 1)
+
+    def report(self, kind: str, **fields: object) -> None:
+        with self._lock:
+            self._output.write(f"{MARK}{json.dumps({kind: fields})}\n")
+            self._output.flush()
+
+    def orders(self) -> Iterator[tuple[dict[str, Any], bytes]]:
+        """Each is a line of JSON, and as many bytes as that names."""
+        with os.fdopen(self._input, "rb") as stream:
+            for line in stream:
+                order = json.loads(line)
+                yield order, stream.read(order.get("bytes", 0))
+
+    def refuse_orders(self) -> None:
+        """The launcher then sends this rank none."""
+        os.close(self._input)
