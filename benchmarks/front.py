@@ -26,12 +26,16 @@ import peers
 START_S = 600
 # A `sitecustomize` for the ranks of both servers.
 STAMP = """
-import json, time
+import json, queue, time
 def dumps(value, dumps=json.dumps, **options):
     if isinstance(value, dict) and "choices" in value:
         value = value | {"made_ns": time.clock_gettime_ns(time.CLOCK_MONOTONIC)}
     return dumps(value, **options)
-json.dumps = dumps
+def put(self, item, *more, put=queue.Queue.put, **options):
+    put(self, item, *more, **options)
+    if PAUSE_S and type(item).__name__ == "Response":
+        time.sleep(PAUSE_S)
+json.dumps, queue.Queue.put = dumps, put
 """
 
 
@@ -83,6 +87,12 @@ def main() -> None:
     parser.add_argument("--link", choices=peers.LINKS, default="virtual")
     parser.add_argument("--rounds", type=int, default=20, help="answers from each (default: 20)")
     parser.add_argument("--tokens", type=int, default=50, help="in each answer (default: 50)")
+    parser.add_argument(
+        "--pause-ms",
+        type=float,
+        default=0,
+        help="for which ranks sleep after each token, as they would wait for a GPU (default: 0)",
+    )
     args = parser.parse_args()
     boltmesh, _, *ranks, _ = run = peers.boltmesh_run(args.link, args.ranks, "--timeout=120")
     commands = {
@@ -91,7 +101,7 @@ def main() -> None:
     }
     delays: dict[str, list[float]] = {name: [] for name in commands}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        Path(folder, "sitecustomize.py").write_text(STAMP)
+        Path(folder, "sitecustomize.py").write_text(f"PAUSE_S = {args.pause_ms / 1e3}{STAMP}")
         ports = {
             name: stack.enter_context(server([*command, "--model", args.model], folder))
             for name, command in commands.items()

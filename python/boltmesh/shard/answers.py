@@ -30,8 +30,8 @@ class _HungUp(Exception):
 class _Answer(server.APIHandler):  # type: ignore[misc]
     """One request. To mlx-lm's handler it is also the socket, and the generator."""
 
-    def __init__(self, desk: Desk, path: str, report: Callable[..., None]) -> None:
-        self.desk, self.path, self.report = desk, path, report
+    def __init__(self, desk: Desk, path: str, send: Callable[[str, Any], None]) -> None:
+        self.desk, self.path, self.send = desk, path, send
         self.created, self.system_fingerprint = int(time.time()), desk.fingerprint
         self.response_generator = self.wfile = self
         self.cli_args = desk.generator.cli_args
@@ -53,14 +53,14 @@ class _Answer(server.APIHandler):  # type: ignore[misc]
         except Exception as error:
             is_refusal = isinstance(error, ValueError) and not self.is_taken
             message = str(error) if is_refusal else describe(error)
-            self.report("error", status=500 if self.is_taken else 400, message=message)
+            self.send("error", [500 if self.is_taken else 400, message])
             return
         if self.status == 200:
-            self.report("done", text=self.text)
+            self.send("done", self.text)
         else:
             # mlx-lm answers 404 to a prompt that it cannot read.
             status = 400 if self.desk.generator.generation_available() else 502
-            self.report("error", status=status, message=json.loads(self.text)["error"])
+            self.send("error", [status, json.loads(self.text)["error"]])
 
     def generate(self, request: Any, args: Any, progress_callback: Callable[..., None]) -> Any:
         generator = self.desk.generator
@@ -102,7 +102,7 @@ class _Answer(server.APIHandler):  # type: ignore[misc]
 
     def write(self, data: bytes) -> None:
         if self.stream and self.status == 200:
-            self.report("event", text=data.decode())
+            self.send("event", data.decode())
         else:
             self.text += data.decode()
 
@@ -122,13 +122,13 @@ class _Intake(queue.Queue[Any]):
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         self.desk.steps += 1
         responses, request, _ = item = super().get(block, timeout)
-        answers = list(self.desk.answers.values())
-        answer = next(each for each in answers if vars(each).get("request") is request)
+        answers = list(self.desk.answers.items())
+        number, answer = next(it for it in answers if vars(it[1]).get("request") is request)
         if answer.has_hung_up:
             responses.put(_HungUp())
             raise queue.Empty
         answer.is_taken = True
-        answer.report("taken")
+        self.desk.channel.report("taken", id=number)
         return item
 
 
@@ -160,12 +160,12 @@ class Desk:
         self.generator, generator.requests = generator, _Intake(self)
         tokens = generator.model_provider.tokenizer.get_vocab()
         self.vocabulary, self.longest_token = len(tokens), max(map(len, tokens))
-        last: dict[str, str] = {}
-        self.answers[0] = _Answer(self, "/v1/completions", lambda _, **it: last.update(it))
+        last: dict[str, Any] = {}
+        self.answers[0] = _Answer(self, "/v1/completions", last.__setitem__)
         self._respond(0, _WARM_UP)
         self.tokens = 0
         threading.Thread(target=self._take_orders, daemon=True).start()
-        return last.get("message")
+        return last["error"][1] if "error" in last else None
 
     def counts(self) -> dict[str, int]:
         running = [answer for answer in list(self.answers.values()) if answer.is_taken]
@@ -174,10 +174,12 @@ class Desk:
 
     def _take_orders(self) -> None:
         for order, body in self.channel.orders():
-            number = order["id"]
-            if "path" in order:
-                report = functools.partial(self.channel.report, id=number)
-                self.answers[number] = _Answer(self, order["path"], report)
+            number = order.get("id", 0)
+            if "socket" in order:
+                self.channel.answer_at(order["socket"])
+            elif "path" in order:
+                send = functools.partial(self.channel.answer, number)
+                self.answers[number] = _Answer(self, order["path"], send)
                 threading.Thread(target=self._respond, args=(number, body), daemon=True).start()
             elif answer := self.answers.get(number):
                 answer.has_hung_up = True

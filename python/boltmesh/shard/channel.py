@@ -6,11 +6,13 @@ other end.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import socket
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 MARK = "boltmesh-report "
 
@@ -19,15 +21,28 @@ class Channel:
     def __init__(self) -> None:
         """Take both streams, so that whatever else prints goes to the log."""
         self._input, self._output = os.dup(0), os.fdopen(os.dup(1), "w")
+        self._answers = self._output
         self._lock = threading.Lock()
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
 
     def report(self, kind: str, **fields: object) -> None:
+        self._write(self._output, {kind: fields})
+
+    def answer(self, number: int, kind: str, content: object) -> None:
+        self._write(self._answers, {"answer": {"id": number, "piece": {kind: content}}})
+
+    def answer_at(self, path: str) -> None:
+        """A front on this Mac offers a socket, which is quicker. Another user cannot open it."""
+        with socket.socket(socket.AF_UNIX) as front, contextlib.suppress(OSError):
+            front.connect(path)
+            self._answers = os.fdopen(front.detach(), "w")
+
+    def _write(self, stream: TextIO, report: object) -> None:
         with self._lock:
-            self._output.write(f"{MARK}{json.dumps({kind: fields})}\n")
-            self._output.flush()
+            stream.write(f"{MARK}{json.dumps(report)}\n")
+            stream.flush()
 
     def orders(self) -> Iterator[tuple[dict[str, Any], bytes]]:
         """Each is a line of JSON, and as many bytes as that names."""

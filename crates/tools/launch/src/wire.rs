@@ -89,7 +89,7 @@ pub enum Trace {
 pub enum TraceNews {
     /// Where the rank writes it.
     At(PathBuf),
-    Bytes(Vec<u8>),
+    Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
     End,
 }
 
@@ -104,7 +104,7 @@ pub enum Order {
     /// learns of it over them, so its agent need never give the launcher up for silence.
     Anchored,
     /// One chunk at a time: the next waits for [`Report::InputTaken`].
-    Input(Vec<u8>),
+    Input(#[serde(with = "serde_bytes")] Vec<u8>),
     InputEnd,
     /// Returns the credit for one chunk of output.
     Printed(Stream),
@@ -128,7 +128,7 @@ pub enum Report {
         pid: i32,
         scratch: PathBuf,
     },
-    Output(Stream, Vec<u8>),
+    Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
     InputTaken,
     /// The rank will read no more.
     InputClosed,

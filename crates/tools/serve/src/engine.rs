@@ -15,8 +15,8 @@ use boltmesh_output::{byte_size, rank_name};
 
 use crate::health::{MacState, Phase, Rank};
 use crate::output::{Output, without_name};
-use crate::protocol::{Beat, Orders, Report};
-use crate::requests::Piece;
+use crate::protocol::{self, Beat, Orders, Report};
+use crate::shortcut::Shortcut;
 use crate::state::Server;
 use crate::{TICK, cables};
 
@@ -113,6 +113,15 @@ pub fn run(
         members.into(),
         cluster.matrix.clone(),
     );
+    let _shortcut = handle.is_here(0).then(|| {
+        Shortcut::open(server.clone())
+            .inspect(|it| drop(orders.send(protocol::shortcut(&it.path))))
+            .inspect_err(|error| {
+                server.log.say(format_args!(
+                    "warning: tokens will take a slower way, as TMPDIR takes no socket: {error}"
+                ));
+            })
+    });
     let engine = Mutex::new(Engine::new(server, cluster, members, orders));
     let engine =
         || -> MutexGuard<'_, Engine> { engine.lock().unwrap_or_else(PoisonError::into_inner) };
@@ -228,18 +237,7 @@ impl<'a> Engine<'a> {
     fn obey(&mut self, rank: usize, report: Report) {
         let server = self.server;
         match report {
-            Report::Event { id, text } => server.state().requests.deliver(id, Piece::Event(text)),
-            Report::Done { id, text } => server.state().requests.deliver(id, Piece::Done(text)),
-            Report::Error {
-                id,
-                status,
-                message,
-            } => {
-                server
-                    .state()
-                    .requests
-                    .deliver(id, Piece::Error(status, message));
-            }
+            Report::Answer { id, piece } => server.state().requests.deliver(id, piece),
             Report::Taken { id } => server.state().requests.taken(id),
             Report::Beat(beat) => self.note_beat(rank, beat),
             Report::Loaded {

@@ -17,6 +17,7 @@ mod output;
 mod protocol;
 mod requests;
 mod service;
+mod shortcut;
 mod state;
 pub mod status;
 mod supervisor;
@@ -57,21 +58,22 @@ fn serve(settings: Settings, log: &Arc<Log>) -> Result<ExitCode> {
     let listener = listen(settings.address)?;
     let address = listener.local_addr()?;
     let signal = stop_signal()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let server = Arc::new(Server::new(
         Settings {
             address,
             ..settings
         },
         log.clone(),
+        runtime.handle().clone(),
     ));
     let _registration = register(&server).inspect_err(|error| {
         log.say(format_args!(
             "warning: boltmesh status will not find this server: {error:#}"
         ));
     });
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
     runtime.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?;
         tokio::spawn(front::accept(listener, server.clone()));

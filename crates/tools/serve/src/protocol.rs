@@ -2,12 +2,14 @@
 //! `python/boltmesh/shard/channel.py` is the other end.
 
 use std::io::{self, Read};
+use std::path::Path;
 use std::sync::mpsc::Receiver;
 
 use serde::Deserialize;
 use serde_json::json;
 
 use crate::health::Progress;
+use crate::requests::Piece;
 
 /// From a rank. Only rank 0 tells of requests.
 #[derive(Deserialize)]
@@ -30,20 +32,9 @@ pub enum Report {
     Taken {
         id: u64,
     },
-    /// One whole event of a stream.
-    Event {
+    Answer {
         id: u64,
-        text: String,
-    },
-    /// The end of a stream, or all of an answer that is not streamed.
-    Done {
-        id: u64,
-        text: String,
-    },
-    Error {
-        id: u64,
-        status: u16,
-        message: String,
+        piece: Piece,
     },
 }
 
@@ -68,6 +59,11 @@ impl Report {
 pub fn request(id: u64, path: &str, body: &[u8]) -> Vec<u8> {
     let head = json!({"id": id, "path": path, "bytes": body.len()});
     [format!("{head}\n").as_bytes(), body].concat()
+}
+
+/// Has rank 0 send its answers to this socket.
+pub fn shortcut(path: &Path) -> Vec<u8> {
+    format!("{}\n", json!({"socket": path.to_string_lossy()})).into()
 }
 
 pub fn cancel(id: u64) -> Vec<u8> {

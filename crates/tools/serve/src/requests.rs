@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
+use serde::Deserialize;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::health::Counts;
@@ -15,9 +16,12 @@ use crate::protocol;
 pub const CUT: u16 = 502;
 pub const UNAVAILABLE: u16 = 503;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Piece {
+    /// One whole event of a stream.
     Event(String),
+    /// The end of a stream, or all of an answer that is not streamed.
     Done(String),
     Error(u16, String),
 }

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use boltmesh::clock::local_time;
 use boltmesh_launch::launcher::Control;
+use tokio::runtime::Handle;
 
 use crate::health::{Cable, Failure, Health, Mac, Phase};
 use crate::log::Log;
@@ -16,6 +17,8 @@ const REMEMBERED_FAILURES: usize = 10;
 pub struct Server {
     pub settings: Settings,
     pub log: Arc<Log>,
+    /// The front's thread.
+    pub runtime: Handle,
     state: Mutex<State>,
 }
 
@@ -27,7 +30,7 @@ pub struct State {
 }
 
 impl Server {
-    pub fn new(settings: Settings, log: Arc<Log>) -> Self {
+    pub fn new(settings: Settings, log: Arc<Log>, runtime: Handle) -> Self {
         let (cluster, ranks) = (&settings.cluster, settings.cluster.hosts.len());
         let mac = |index: usize| Mac {
             host: (cluster.names.get(index).cloned()).unwrap_or("localhost".into()),
@@ -55,6 +58,7 @@ impl Server {
         Self {
             settings,
             log,
+            runtime,
             state,
         }
     }

@@ -80,6 +80,11 @@ impl Handle {
         self.monitor.control.clone()
     }
 
+    /// Whether the rank is on this machine, even if ssh has started it.
+    pub fn is_here(&self, rank: usize) -> bool {
+        self.monitor.are_here[rank]
+    }
+
     /// How to ask the job for its status.
     pub fn record(&self) -> &Record {
         &self.record

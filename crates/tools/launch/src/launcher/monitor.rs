@@ -46,6 +46,8 @@ enum Stage {
 
 pub struct Monitor {
     pub control: Control,
+    /// Whether each rank is on the launcher's machine.
+    pub are_here: Vec<bool>,
     commands: Receiver<Command>,
     events: VecDeque<Event>,
     ranks: Vec<Rank>,
@@ -82,8 +84,9 @@ impl Monitor {
         let is_here = |(host, (_, ready)): (&Option<_>, &(_, Ready))| {
             host.is_none() || ready.ssh_ends.as_ref().is_some_and(|(from, to)| from == to)
         };
+        let are_here: Vec<_> = cluster.hosts.iter().zip(&agents).map(is_here).collect();
         control.send(Command::TellAll(Order::Start { coordinator }));
-        if cluster.matrix.has_cables() && cluster.hosts.iter().zip(&agents).any(is_here) {
+        if cluster.matrix.has_cables() && are_here.contains(&true) {
             control.send(Command::TellAll(Order::Anchored));
         }
         let listen = |(rank, (connection, _)): (usize, (Connection, _))| {
@@ -101,6 +104,7 @@ impl Monitor {
             ranks: agents.into_iter().enumerate().map(listen).collect(),
             histories: cluster.hosts.iter().map(History::on).collect(),
             control,
+            are_here,
             commands,
             events: VecDeque::new(),
             input,
