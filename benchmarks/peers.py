@@ -61,7 +61,7 @@ MPICH_SETTINGS = {
     # Not UCX: over loopback TCP, the one in MPICH's wheel misreads the other rank's address.
     "tcp": {"default": f"{_OFI} MPIR_CVAR_NOLOCAL=1"},
 }
-BARE_CHUNKS_KIB = {"shm": [32, 8, 256], "tcp": [256, 64], "virtual": [64, 8, 16, 256]}
+BARE_CHUNKS_KIB = {"shm": [32, 8, 256], "tcp": [256, 64], "virtual": [64, 8, 16, 32, 256]}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@
 // A send must span as many frames as its receive, so each of two queue pairs carries one size:
 // whole chunks, and single frames for the rest. The ranks move in step and each keeps two steps'
 // worth of receives posted, so no send is early and no credit is needed.
+//
+// Like boltmesh, it has room for a header in each message, which costs a chunk one more frame.
 
 #include "client.h"
 
@@ -16,9 +18,14 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { FRAME_BYTES = 4096, MAX_CHUNK_BYTES = 256 << 10, MAX_UNITS = MAX_CHUNK_BYTES / FRAME_BYTES };
+enum {
+  FRAME_BYTES = 4096,
+  HEADER_BYTES = 136,
+  MAX_CHUNK_BYTES = 256 << 10,
+  MAX_UNITS = MAX_CHUNK_BYTES / FRAME_BYTES + 1,
+};
 
-// Holds one chunk to send, and then a ring of two to receive.
+// Holds one message to send, and then a ring of two to receive.
 struct lane {
   struct ibv_qp *qp;
   char *memory;
@@ -35,7 +42,7 @@ static struct ibv_context *context;
 static struct ibv_pd *pd;
 static struct ibv_mr *mr;
 static struct ibv_cq *cq;
-static size_t chunk_bytes;
+static size_t chunk_bytes, message_bytes;
 static void *library;
 static int rank;
 
@@ -49,7 +56,7 @@ static void *load(const char *name) {
 #define CHECK(condition) ((condition) ? (void)0 : die("failed: %s", #condition))
 
 static char *slot(struct lane *lane, size_t number) {
-  return lane->memory + chunk_bytes + number % (2 * lane->step_units) * lane->unit_bytes;
+  return lane->memory + message_bytes + number % (2 * lane->step_units) * lane->unit_bytes;
 }
 
 static void post_receives(struct lane *lane, size_t first, size_t units) {
@@ -93,10 +100,10 @@ static void sum(void *data, size_t count, enum dtype dtype) {
   for (size_t at = 0; at < bytes; at += chunk_bytes) {
     size_t length = least(chunk_bytes, bytes - at);
     struct lane *lane = lanes + (length == chunk_bytes);
-    size_t unit = lane->unit_bytes, units = (length + unit - 1) / unit;
+    size_t unit = lane->unit_bytes, units = (length + HEADER_BYTES + unit - 1) / unit;
     memcpy(lane->memory, (char *)data + at, length);
     trade(lane, units);
-    for (size_t i = 0; i < units; i++)
+    for (size_t i = 0; i * unit < length; i++)
       add((char *)data + at + i * unit, slot(lane, lane->next_slot + i), least(unit, length - i * unit) / width, dtype);
     post_receives(lane, lane->next_slot, units);
     lane->next_slot += units;
@@ -155,7 +162,7 @@ struct peer open_bare_verbs(size_t chunk) {
   if (!path || !own || !directory) die("set MEET to an empty directory, under boltmesh run -n 2 --link virtual");
   CHECK(chunk >= FRAME_BYTES && chunk <= MAX_CHUNK_BYTES && (chunk & (chunk - 1)) == 0);
   if (!(library = dlopen(path, RTLD_NOW))) die("%s", dlerror());
-  rank = atoi(own), chunk_bytes = chunk;
+  rank = atoi(own), chunk_bytes = chunk, message_bytes = chunk + FRAME_BYTES;
 
   struct ibv_device **devices = VERB(get_device_list)(NULL);
   CHECK(devices && devices[0] && (context = VERB(open_device)(devices[0])));
@@ -167,14 +174,14 @@ struct peer open_bare_verbs(size_t chunk) {
 
   // Aligned to its own size, the region starts on a page and crosses no multiple of 4 GiB.
   void *memory;
-  CHECK(posix_memalign(&memory, 8 * chunk, 8 * chunk) == 0);
-  CHECK(mr = VERB(reg_mr)(pd, memset(memory, 0, 8 * chunk), 8 * chunk, 7));
+  CHECK(posix_memalign(&memory, 16 * chunk, 16 * chunk) == 0);
+  CHECK(mr = VERB(reg_mr)(pd, memset(memory, 0, 16 * chunk), 16 * chunk, 7));
   CHECK(cq = VERB(create_cq)(context, 8 * MAX_UNITS, NULL, NULL, 0));
   for (int i = 0; i < 2; i++) {
-    size_t unit = i ? chunk : FRAME_BYTES;
+    size_t unit = i ? message_bytes : FRAME_BYTES;
     struct ibv_qp_init_attr attr = {
         .send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_UC, .cap = {2 * MAX_UNITS, 2 * MAX_UNITS, 1, 1, 0}};
-    lanes[i] = (struct lane){VERB(create_qp)(pd, &attr), (char *)memory + 4 * chunk * i, unit, chunk / unit, 0};
+    lanes[i] = (struct lane){VERB(create_qp)(pd, &attr), (char *)memory + 8 * chunk * i, unit, message_bytes / unit, 0};
     CHECK(lanes[i].qp);
     ours.qp_numbers[i] = lanes[i].qp->qp_num;
   }
