@@ -85,7 +85,7 @@ fn bootstrap_and_connect(config: &Config) -> Result<Group> {
         rank,
         unread: vec![Default::default(); size],
     };
-    let connected = connect(&mut notes, config, &matrix, data);
+    let connected = connect(&mut notes, config, &matrix, data, neighbours == size);
     match connected.and_then(|sources| record(&mut notes, config, host, sources)) {
         Ok(()) => Ok(Group::new(owner, GroupId::WORLD, rank, size)),
         Err(diagnostic) => Err(owner.0.fail(Failure {
@@ -142,6 +142,7 @@ fn connect(
     config: &Config,
     matrix: &Matrix,
     streams: Vec<Option<TcpStream>>,
+    is_one_machine: bool,
 ) -> std::result::Result<Vec<String>, Diagnostic> {
     let (job, rank) = (notes.job, config.rank);
     let peers = (0..matrix.ranks()).filter(|&peer| peer != rank);
@@ -211,6 +212,8 @@ fn connect(
         let mut engine = job.lock();
         engine.set_costs(if all_shared {
             Costs::SHARED_MEMORY
+        } else if is_one_machine {
+            Costs::LOOPBACK
         } else {
             Costs::TCP
         });

@@ -60,6 +60,13 @@ impl Costs {
         lag_rounds: 1,
     };
 
+    /// TCP within one machine. The cores move the bytes themselves, so sending ahead overlaps
+    /// nothing, and only pushes data out of the cache.
+    pub const LOOPBACK: Self = Self {
+        lag_rounds: 0,
+        ..Self::TCP
+    };
+
     /// What a cable carries for a message, with its header and padding.
     pub(crate) fn wire_bytes(&self, payload_bytes: u64) -> u64 {
         payload_bytes.next_multiple_of(self.frame_bytes.max(1)) + self.frame_bytes

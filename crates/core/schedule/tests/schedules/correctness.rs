@@ -27,7 +27,13 @@ fn random_graphs() {
         let most_ranks = if seed % 8 == 0 { 16 } else { 8 };
         let ranks = rng.usize(1..=most_ranks);
         let graph = random_graph(rng, ranks);
-        let costs = [Costs::CABLE, Costs::CABLE, Costs::SHARED_MEMORY, Costs::TCP][rng.usize(..4)];
+        let costs = [
+            Costs::CABLE,
+            Costs::CABLE,
+            Costs::SHARED_MEMORY,
+            Costs::TCP,
+            Costs::LOOPBACK,
+        ][rng.usize(..5)];
         let mut planner = Planner::new(graph.clone(), 0, costs);
         for collective in collectives(rng.usize(..ranks)) {
             let element_bytes = 1 << rng.u32(..4);
