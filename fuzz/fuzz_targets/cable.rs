@@ -10,17 +10,17 @@ use std::sync::{Arc, Mutex};
 
 use boltmesh_engine::link::{Link, Lossy, MAX_MESSAGE_BYTES, Payload};
 use boltmesh_transport::cable::{
-    Arena, Cable, Completed, FRAME_BYTES, Geometry, Keys, Lane, Memory, Queues, SendPool,
+    Arena, Cable, Completed, Geometry, Keys, Lane, Memory, Queues, SendPool,
 };
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
-use wire::{Cut, FlowControl, Kind, Trailer};
+use wire::{Cut, FlowControl, Kind, Mode, Trailer};
 
 const SEGMENT_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
 struct State {
-    /// By lane, the addresses of the posted receives.
-    posted: [VecDeque<usize>; 2],
+    /// By lane, the addresses and lengths of the posted receives.
+    posted: [VecDeque<(usize, usize)>; 2],
     completed: Completed,
 }
 
@@ -28,16 +28,17 @@ struct State {
 struct Device(Arc<Mutex<State>>);
 
 impl Queues for Device {
-    unsafe fn post_sends(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String> {
+    unsafe fn post_sends(&mut self, lane: Lane, _: usize, units: &[*mut u8]) -> Result<(), String> {
         self.0.lock().unwrap().completed.sends[lane as usize] += units.len();
         Ok(())
     }
 
-    unsafe fn post_receives(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String> {
+    unsafe fn post_receives(&mut self, lane: Lane, bytes: usize, units: &[*mut u8]) -> Result<(), String> {
         let posted = &mut self.0.lock().unwrap().posted[lane as usize];
         for unit in units.iter().map(|unit| unit.expose_provenance()) {
-            assert!(!posted.contains(&unit), "a receive is posted twice");
-            posted.push_back(unit);
+            assert!(posted.iter().all(|it| it.0 != unit), "a receive is posted twice");
+            assert!(posted.iter().all(|it| it.1 == bytes), "receives differ in size");
+            posted.push_back((unit, bytes));
         }
         Ok(())
     }
@@ -51,6 +52,7 @@ struct Peer {
     device: Device,
     sent: [u64; 2],
     sequence: u64,
+    wish: Mode,
 }
 
 impl Peer {
@@ -58,11 +60,12 @@ impl Peer {
     fn deliver(&mut self, lane: usize, word: u64) -> Option<*mut u8> {
         self.sent[lane] += 1;
         let state = &mut *self.device.0.lock().unwrap();
-        let unit = std::ptr::with_exposed_provenance_mut::<u8>(state.posted[lane].pop_front()?);
+        let (address, bytes) = state.posted[lane].pop_front()?;
+        let unit = std::ptr::with_exposed_provenance_mut::<u8>(address);
         state.completed.receives[lane] += 1;
         // SAFETY: the unit is a posted receive of this lane.
         unsafe {
-            unit.add([FRAME_BYTES, SEGMENT_BYTES][lane] - 8)
+            unit.add(bytes - 8)
                 .cast::<u64>()
                 .write(word)
         };
@@ -76,7 +79,10 @@ impl Peer {
             input.int_in_range(0..=MAX_MESSAGE_BYTES)?,
             input.arbitrary()?,
         );
+        let packed = self.wish.is_packed() && input.arbitrary()?;
+        let len = if packed { len % SEGMENT_BYTES } else { len };
         let cut = match kind {
+            _ if packed => Cut::default(),
             Kind::Message => Cut::of(len, SEGMENT_BYTES * usize::from(uses_bulk)),
             _ => Cut::default(),
         };
@@ -88,11 +94,14 @@ impl Peer {
                 digest = wire::fold(digest, word);
             }
         }
+        let frames = if packed { self.wish.0.into() } else { cut.body_frames as u64 };
         let trailer = Trailer {
             kind,
             urgent: input.arbitrary()?,
             uses_bulk,
-            body_frames: about(cut.body_frames as u64, input)? as u8,
+            body_frames: about(frames, input)? as u8,
+ wish: Mode(about(self.wish.0.into(), input)? as u8),
+ place: about(0, input)? as u8,
             len: about(len as u64, input)? as usize,
             header: [0; 5],
             sequence: about(self.sequence, input)?,
@@ -100,15 +109,18 @@ impl Peer {
             flow_control: FlowControl {
                 closing: input.arbitrary()?,
                 limits: pair(input)?,
+mode: Mode(about(0, input)? as u8),
+to_drain: input.int_in_range(0..=3)?,
                 run: pair(input)?,
             },
             sentinel: about(sentinel, input)?,
             digest,
         };
         self.sequence += u64::from(kind != Kind::Notice);
-        if let Some(frame) = self.deliver(0, 0) {
-            // SAFETY: the cable does not look at the frame before its next poll.
-            unsafe { trailer.write(frame, wire::scramble(0)) };
+        if let Some(unit) = self.deliver(packed.into(), 0) {
+            let words = if packed { Trailer::of_packed(unit, 0) } else { Trailer::of_frame(unit) };
+            // SAFETY: the cable does not look at the unit before its next poll.
+            unsafe { trailer.write(words, wire::scramble(0)) };
         }
         Ok(())
     }
@@ -142,11 +154,12 @@ fn run(input: &mut Unstructured) -> Result<()> {
             device,
             sent: [0; 2],
             sequence: 0,
+            wish: Mode::SEGMENTS,
         },
         0,
     );
     for id in 0..200 {
-        match input.bytes(1)?[0] % 16 {
+        match input.bytes(1)?[0] % 18 {
             0..4 => peer.send(input)?,
             4 => (0..input.arbitrary::<u8>()?).for_each(|_| _ = peer.deliver(0, 0)),
             5 => {
@@ -174,7 +187,7 @@ fn run(input: &mut Unstructured) -> Result<()> {
                             Payload {
                                 start: slot.as_ptr(),
                                 len,
-                                id,
+                                id, more: false,
                             },
                         )
                     };
@@ -182,8 +195,10 @@ fn run(input: &mut Unstructured) -> Result<()> {
             }
             13 => {
                 cable.drain();
-                cable.fill(pair(input)?);
+                let [frames, segments] = pair(input)?;
+ cable.fill([frames, segments, about(0, input)?]);
             }
+            14 => peer.wish = Mode(input.int_in_range(0..=4)?),
             _ => {
                 if let Some(arrival) = cable.poll() {
                     // SAFETY: it was just polled.

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use boltmesh::ErrorKind;
+use boltmesh::{ErrorKind, Group, Result};
 
 use crate::harness::cabling::{mesh, pair};
 use crate::harness::case::{Case, pass_on};
@@ -12,6 +12,7 @@ use crate::results::{assert_paths, each_collective};
 tests![
     each_reading_on_two_macs,
     all_readings_on_five_macs,
+    a_warm_sum_is_one_request_a_peer,
     heavy_each_reading_on_five_and_seven_macs,
     a_cable_is_pulled_and_replugged_by_the_settings,
     linux_a_dead_rank_is_named_where_sockets_refuse_options,
@@ -30,6 +31,17 @@ const READINGS: [&str; 10] = [
     "harsh,macos27,max_message=65536,pd_leak=false,max_chain=1,long_recv=reject",
 ];
 
+/// A server's sums: a prefill, and then decode steps whose batch changes at every step.
+fn prefill_and_decode(world: &Group) -> Result<()> {
+    for batches in [[4, 1, 2], [3, 8, 1]] {
+        (0..5).try_for_each(|seed| Case::sum(300 * KIB, seed).check(world))?;
+        for batch in batches {
+            (0..24).try_for_each(|seed| Case::sum(batch * 4 * KIB, seed).check(world))?;
+        }
+    }
+    Ok(())
+}
+
 /// The results are right, come over the cables with no warning, and leave nothing on any device.
 fn works(ranks: usize, reading: &str) {
     let settings = format!("{reading},wire_kib=512");
@@ -37,6 +49,7 @@ fn works(ranks: usize, reading: &str) {
     job.run((), |world, ()| {
         each_collective(world, &[3, 14 * KIB, 70_001], false)?;
         Case::sum(4 * MIB + 2, 1).check(world)?;
+        prefill_and_decode(world)?;
         pass_on(world, 0, 3 * MIB, 2)
     });
     assert_paths(&mut job, "rdma_");
@@ -54,6 +67,25 @@ fn each_reading_on_two_macs() {
 
 fn all_readings_on_five_macs() {
     works(5, "macos27");
+}
+
+fn a_warm_sum_is_one_request_a_peer() {
+    const CALLS: u64 = 200;
+    for reading in ["max_qp=3,qp_cap=2", "macos27"] {
+        let mut job = Setup::cabled(mesh(3)).device(reading).join();
+        for kib in [8, 14, 16, 32] {
+            let [cold, warm] = [(); 2].map(|()| {
+                job.run(kib, |world, kib| {
+                    (0..CALLS).try_for_each(|seed| Case::sum(kib * KIB, seed).check(world))
+                });
+                job.report().cables[0].ends[0].send_requests
+            });
+            // A rank that waits for a core acknowledges in a frame of its own. As frames, a sum takes 3 or more.
+            let requests = warm - cold;
+            assert!(requests < 5 * CALLS / 2, "{reading}, {kib} KiB: {requests}");
+        }
+        job.end_quietly();
+    }
 }
 
 fn heavy_each_reading_on_five_and_seven_macs() {

@@ -93,6 +93,14 @@ impl Machine {
         }
     }
 
+    /// Lets a message go that was sent with [`Payload::more`].
+    #[inline]
+    pub fn post(&mut self, peer: WorldRank, room: Room) {
+        if self.channels[peer].post(room) {
+            self.note_backlog(peer);
+        }
+    }
+
     #[inline]
     pub fn note_backlog(&mut self, peer: WorldRank) {
         self.backlog |= u64::from(self.channels[peer].has_backlog()) << peer.0;
@@ -427,13 +435,25 @@ impl Cursor {
             let id = machine.next_payload();
             for (index, &member) in step.sends.iter().enumerate() {
                 let (peer, stream) = self.line(group, member);
-                let (room, payload) = (machine.rooms[index], Payload { start, len, id });
+                let more = index + 1 < step.sends.len();
+                let (room, payload) = (
+                    machine.rooms[index],
+                    Payload {
+                        start,
+                        len,
+                        id,
+                        more,
+                    },
+                );
                 let (channel, outbox) = (&mut machine.channels[peer], &mut machine.outbox);
                 // SAFETY: since the rooms were reserved, only this payload has been sent.
                 unsafe { channel.send(stream, room, self.label, payload, crc, outbox) };
                 machine.note_backlog(peer);
                 self.sent_to |= peer.bit();
                 start = result;
+            }
+            for (index, &member) in step.sends.iter().enumerate().rev().skip(1) {
+                machine.post(self.line(group, member).0, machine.rooms[index]);
             }
         }
         for source in &step.sources {

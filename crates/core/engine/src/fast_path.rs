@@ -98,21 +98,26 @@ impl FastPath {
         }
         // SAFETY: the input is `len` bytes long.
         let crc = unsafe { machine.crc(input, len) };
-        let payload = Payload {
+        let mut payload = Payload {
             start: input,
             len,
             id: machine.next_payload(),
+            more: true,
         };
         let mut resume = Resume {
             step: 1,
             sent_to: 0,
         };
-        for peer in &self.peers {
+        for (index, peer) in self.peers.iter().enumerate() {
+            payload.more = index + 1 < self.peers.len();
             let (channel, outbox) = (&mut machine.channels[peer.rank], &mut machine.outbox);
             // SAFETY: since the rooms were reserved, only this payload has been sent.
             unsafe { channel.send(peer.stream, peer.room, label, payload, crc, outbox) };
             machine.note_backlog(peer.rank);
             resume.sent_to |= peer.rank.bit();
+        }
+        for peer in self.peers.iter().rev().skip(1) {
+            machine.post(peer.rank, peer.room);
         }
         if machine.has_backlog() || !self.receive_all((label, len), polls, machine) {
             return Err(resume);

@@ -96,6 +96,9 @@ pub struct Payload {
     /// Equal in consecutive sends of the same bytes to several peers, and otherwise never repeated
     /// by a rank. Links that share their send memory copy such a payload once.
     pub id: u64,
+    /// Whether it goes to another peer next. A link may then hold it back until [`Link::post`], since
+    /// links that share their send memory must all have written there before a device reads it.
+    pub more: bool,
 }
 
 /// Ordered messages to and from one peer.
@@ -112,6 +115,10 @@ pub trait Link: Send {
     /// # Safety
     /// Room for `payload.len` is reserved, and `payload.start` is readable for that many bytes.
     unsafe fn send(&mut self, header: &RawHeader, payload: Payload);
+
+    /// Lets a message go that was sent with [`Payload::more`]. It is called once the last peer has
+    /// been sent the payload, and before any other use of this link.
+    fn post(&mut self) {}
 
     /// Puts the next message in `place`, and says whether one was whole. When none is, it also moves
     /// sending along, and returns whatever credit the peer is running short of.
@@ -154,7 +161,7 @@ pub trait Link: Send {
 pub type AckRange = [u64; 2];
 
 /// The receives that one end of a lossy link still has posted. Only the other end can read it.
-pub type Remaining = [u64; 2];
+pub type Remaining = [u64; 3];
 
 /// A link that can lose messages, though it never reorders, repeats or splices them.
 ///
@@ -162,8 +169,8 @@ pub type Remaining = [u64; 2];
 /// hands back what may have been lost. It owns no clock: the channel decides when to worry, and
 /// sends lost messages again by another way. Values from the peer are checked before use.
 pub trait Lossy {
-    /// Whether it waits on the cable: a message is not acknowledged, or `reserve` lacks credit or
-    /// room in the send queue.
+    /// Whether it waits on the cable: a message or some padding is not acknowledged, or `reserve`
+    /// lacks credit or room in the send queue.
     fn waiting(&self) -> bool;
 
     /// A count that grows whenever news comes, by the link or in an ack range, that the peer has

@@ -47,7 +47,12 @@ impl Room {
 fn new_payload(bytes: &[u8], next_id: &mut u64) -> Payload {
     *next_id += 1;
     let (start, len, id) = (bytes.as_ptr(), bytes.len(), *next_id);
-    Payload { start, len, id }
+    Payload {
+        start,
+        len,
+        id,
+        more: false,
+    }
 }
 
 #[derive(Default)]
@@ -288,14 +293,27 @@ impl Channel {
             let bytes = unsafe { std::slice::from_raw_parts(payload.start, payload.len) };
             self.keep_copy(header, bytes);
         }
+        // Only cables share their send memory.
+        let more = payload.more && route < self.cables;
         let route = &mut self.routes[route];
         let link = route.link.as_mut().expect("room is reserved on it");
         // SAFETY: the caller reserved the room.
-        unsafe { link.send(&header, payload) };
+        unsafe { link.send(&header, Payload { more, ..payload }) };
         route.relayed_last = false;
         route.sent_bytes += payload.len as u64;
         route.load_bytes += payload.len as u64 + 4096;
-        self.backed_up |= link.backed_up();
+        self.backed_up |= !more && link.backed_up();
+    }
+
+    /// Lets a message go that a cable has held back, and says whether some of it is still here.
+    #[inline]
+    pub fn post(&mut self, room: Room) -> bool {
+        let cable = room.route.filter(|&route| route < self.cables);
+        if let Some(link) = cable.and_then(|cable| self.routes[cable].link.as_mut()) {
+            link.post();
+            self.backed_up |= link.backed_up();
+        }
+        self.backed_up
     }
 
     #[cold]

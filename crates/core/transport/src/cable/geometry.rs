@@ -24,6 +24,9 @@ pub(super) const CLOSING_CREDIT: u64 = 1;
 /// Bulk credit that only probes and closing may spend.
 pub(super) const RESERVED_SEGMENTS: u64 = 2 + CLOSING_CREDIT;
 
+/// The most receives that are posted for packed messages. So few are cheap to pad when the size changes.
+pub(super) const PACKED_UNITS: usize = 16;
+
 /// How many trailers may be on their way out.
 pub(super) const TRAILERS: usize = 64;
 
@@ -73,7 +76,7 @@ pub struct Geometry {
 pub(super) struct Rings {
     pub trailers: Ring,
     /// Zeros, at least one frame longer than a segment. Padding frames are sent from its start, and
-    /// a probe segment from its second frame, so that only a probe segment includes the last word.
+    /// a probe segment ends a frame beyond a segment's length, so that no other unit includes its last word.
     pub blank: *mut u8,
     /// Receive memory, by lane.
     pub receives: [Ring; 2],
@@ -147,6 +150,12 @@ impl Geometry {
             blank,
             receives: [ring(FRAME_BYTES, self.frames.ring), segments],
         })
+    }
+
+    /// The most frames of a packed message: 0 unless the bulk lane has room beside its reserve.
+    pub(super) fn most_packed_frames(&self) -> usize {
+        let is_deep = self.segments.receives >= PACKED_UNITS / 2;
+        self.segment_bytes.filter(|_| is_deep).unwrap_or(0) / FRAME_BYTES
     }
 
     /// The depths by lane; those of a lane that is not there are 0.

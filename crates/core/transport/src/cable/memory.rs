@@ -93,11 +93,6 @@ impl Ring {
         self.start.wrapping_add(index * self.unit_bytes)
     }
 
-    /// The last 8 bytes of a unit.
-    pub fn last_word(&self, position: u64) -> *mut u64 {
-        self.unit(position).wrapping_add(self.unit_bytes - 8).cast()
-    }
-
     /// The addresses of `count` units from `first` on, as runs before and after the ring wraps.
     pub fn runs(&self, first: u64, count: u64) -> [(*mut u8, usize); 2] {
         let before = count.min(self.count - first % self.count);

@@ -4,8 +4,10 @@
 //! A message is some frames of pure payload and then a *trailer* frame, which says how many frames
 //! were sent before it. If that count runs as far ahead of the receiver's as it did at the trailer
 //! before, no frame is missing. Most of a large payload goes as segments on a second lane, where a
-//! sentinel after the payload does the same job. `docs/rdma.md` has the whole picture.
+//! sentinel after the payload does the same job. While one small size repeats, that lane carries
+//! *packed* messages instead, each in one request. `docs/rdma.md` has the whole picture.
 
+mod choice;
 mod geometry;
 mod inbound;
 mod memory;
@@ -25,6 +27,7 @@ use inbound::Inbound;
 pub use memory::{Memory, PAGE_BYTES};
 use outbound::Outbound;
 pub use pool::SendPool;
+use wire::FlowControl;
 pub(crate) use wire::scramble;
 
 /// One of a cable's two pairs of queues.
@@ -32,7 +35,8 @@ pub(crate) use wire::scramble;
 pub enum Lane {
     /// Carries units of [`FRAME_BYTES`].
     Frame = 0,
-    /// Carries units of [`Geometry::segment_bytes`].
+    /// Carries units of [`Geometry::segment_bytes`], or smaller ones. The receives that are posted at
+    /// any time have one size, and each direction has its own.
     Bulk = 1,
 }
 
@@ -54,13 +58,38 @@ pub trait Queues: Send {
     ///
     /// # Safety
     /// Each unit lies in the cable's arena or send pool, and is left unchanged until it completes.
-    unsafe fn post_sends(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String>;
+    unsafe fn post_sends(
+        &mut self,
+        lane: Lane,
+        unit_bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String>;
+
+    /// Posts one send on the bulk lane. Without `needs_barrier`, the unit has not been written since
+    /// this thread posted such a send on another cable.
+    ///
+    /// # Safety
+    /// As for [`Self::post_sends`].
+    unsafe fn post_packed(
+        &mut self,
+        bytes: usize,
+        unit: *mut u8,
+        _needs_barrier: bool,
+    ) -> Result<(), String> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.post_sends(Lane::Bulk, bytes, &[unit]) }
+    }
 
     /// Posts a chain of at most [`MAX_CHAIN`] receives, each of one unit.
     ///
     /// # Safety
     /// Each unit lies in the cable's arena, and is left alone until it completes.
-    unsafe fn post_receives(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String>;
+    unsafe fn post_receives(
+        &mut self,
+        lane: Lane,
+        unit_bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String>;
 
     /// Collects completions.
     fn poll(&mut self) -> Result<Completed, String>;
@@ -109,7 +138,8 @@ impl<Q: Queues> Cable<Q> {
     /// used until both are made.
     ///
     /// # Safety
-    /// Nothing else uses this cable's part of the arena.
+    /// Nothing else uses this cable's part of the arena, and the cables of one pool are made and
+    /// used by one thread at a time.
     pub unsafe fn new(
         queues: Q,
         geometry: Geometry,
@@ -134,6 +164,7 @@ impl<Q: Queues> Cable<Q> {
     }
 
     /// Runs a step that calls into the device, unless the cable is broken; an error breaks it.
+    #[inline]
     fn guarded<T: Default>(&mut self, step: impl FnOnce(&mut Self) -> Result<T, String>) -> T {
         if self.fault.is_some() {
             return T::default();
@@ -155,15 +186,23 @@ impl<Q: Queues> Cable<Q> {
         while let Some(flow_control) = self.inbound.read_frames(self.closing)? {
             self.outbound.on_flow_control(&flow_control);
         }
+        while let Some(flow_control) = self.inbound.read_packed(self.closing)? {
+            self.outbound.on_flow_control(&flow_control);
+        }
         self.outbound.free_slots();
+        // A trailer must count the padding, so that the peer knows it to be nobody's.
+        if self.outbound.is_draining() && !self.closing && self.outbound.pad(&mut self.queues)? {
+            self.inbound.urge();
+        }
         Ok(true)
     }
 
     /// Posts what is left of a message, if any is.
+    #[inline]
     fn push(&mut self) -> Result<(), String> {
         if self
             .outbound
-            .push(&mut self.queues, self.inbound.flow_control())?
+            .push(&mut self.queues, || self.inbound.flow_control())?
         {
             self.inbound.told();
         }
@@ -175,7 +214,7 @@ impl<Q: Queues> Cable<Q> {
         let pressing = self.inbound.pressing();
         self.inbound.repost(&mut self.queues, pressing)?;
         self.push()?;
-        if pressing && self.inbound.must_tell() {
+        if self.inbound.must_tell() {
             let (flow_control, grants) =
                 (self.inbound.flow_control(), self.inbound.grants_frames());
             if self.outbound.tell(&mut self.queues, flow_control, grants)? {
@@ -222,7 +261,14 @@ impl<Q: Queues> Link for Cable<Q> {
     unsafe fn send(&mut self, header: &RawHeader, payload: Payload) {
         // The message is kept even if the cable has just broken, so that it can be handed back.
         // SAFETY: the caller has reserved room, and vouches for the payload.
-        unsafe { self.outbound.accept(header, payload) };
+        unsafe { (self.outbound).accept(header, payload, self.inbound.flow_control()) };
+        if !payload.more {
+            self.post();
+        }
+    }
+
+    #[inline]
+    fn post(&mut self) {
         if !self.closing {
             self.guarded(Self::push);
         }
@@ -247,7 +293,7 @@ impl<Q: Queues> Link for Cable<Q> {
     fn release(&mut self) {
         self.inbound.release();
         // Receives are normally reposted by an idle poll, but a busy receiver never has one.
-        if !self.closing && self.inbound.pressing() {
+        if !self.closing && (self.inbound.is_overdue() || self.inbound.pressing()) {
             self.guarded(Self::tend);
         }
     }
@@ -282,7 +328,8 @@ impl<Q: Queues> Link for Cable<Q> {
 
 impl<Q: Queues> Lossy for Cable<Q> {
     fn waiting(&self) -> bool {
-        self.outbound.unacknowledged() || (self.is_open() && self.outbound.lacks_room())
+        self.outbound.unacknowledged()
+            || self.is_open() && (self.outbound.lacks_room() || self.outbound.is_draining())
     }
 
     fn delivered(&self) -> u64 {
@@ -326,8 +373,11 @@ impl<Q: Queues> Lossy for Cable<Q> {
     }
 
     fn drain(&mut self) -> Remaining {
-        self.closing = true;
-        self.inbound.flow_control().limits
+        if !std::mem::replace(&mut self.closing, true) {
+            self.guarded(|cable| cable.inbound.restore_closing_credit(&mut cable.queues));
+        }
+        let FlowControl { limits, mode, .. } = self.inbound.flow_control();
+        [limits[0], limits[1], mode.0.into()]
     }
 
     fn is_peer_closing(&self) -> bool {

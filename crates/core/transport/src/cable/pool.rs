@@ -1,19 +1,19 @@
 //! The send memory that all cables of a rank share, so that a payload is copied once for all peers.
 
+use std::cell::UnsafeCell;
 use std::sync::Arc;
 use std::{io, ptr};
 
 use boltmesh_engine::link::Payload;
-use parking_lot::Mutex;
 
-use super::wire::{Placement, SMALL_BYTES, STRIDE, scramble};
+use super::wire::{SMALL_BYTES, STRIDE, TRAILER_BYTES, padded_bytes, scramble};
 use super::{FRAME_BYTES, MAX_CHAIN, MAX_DEPTH, Memory};
 
-/// The size of a slot in each class: small, then large.
-const SLOT_BYTES: [usize; 2] = [SMALL_BYTES, MAX_CHAIN * FRAME_BYTES];
+/// The size of a slot in each class: small, then large. Its first frame is only for trailers.
+const SLOT_BYTES: [usize; 2] = [FRAME_BYTES + SMALL_BYTES, (2 + MAX_CHAIN) * FRAME_BYTES];
 
-/// Slots of each class that no cable can hold: the next to be written and the last that was sent.
-const SPARE_SLOTS: usize = 2;
+// With an odd number of frames, every fourth slot starts on a page, where a region may end.
+const _: () = assert!((SLOT_BYTES[0] & SLOT_BYTES[1] & FRAME_BYTES) != 0);
 
 /// The class of slot that a payload needs.
 pub(super) fn class_of(len: usize) -> usize {
@@ -24,9 +24,18 @@ pub(super) fn class_of(len: usize) -> usize {
 #[derive(Clone, Copy)]
 pub(super) struct Slot {
     index: usize,
+    /// The end of the payload's last frame.
+    pub end: *mut u8,
     pub len: usize,
     /// Follows a large payload, and no other.
     pub sentinel: u64,
+}
+
+impl Slot {
+    /// The payload's first byte.
+    pub fn payload(&self) -> *mut u8 {
+        self.end.wrapping_sub(padded_bytes(self.len))
+    }
 }
 
 /// Counted slots for outgoing payloads.
@@ -38,19 +47,26 @@ pub struct SendPool {
     /// By class, the most slots that one cable may hold.
     share: [usize; 2],
     small_slots: usize,
-    /// Never contended, since a rank uses its links under one lock.
-    state: Mutex<State>,
+    cables: usize,
+    state: UnsafeCell<State>,
 }
 
+// SAFETY: only cables touch the state, and those of one pool are used by one thread at a time.
+unsafe impl Sync for SendPool {}
+// SAFETY: its pointers lead into the memory, which it keeps alive and which belongs to no thread.
+unsafe impl Send for SendPool {}
+
 struct State {
-    cables_to_come: usize,
+    cables_joined: usize,
     holders: Vec<u32>,
     free: [Vec<usize>; 2],
     /// By class, the slot that `reserve` shows and the next new payload takes.
     staged: [usize; 2],
-    /// The latest payload and its id, held in case it goes to another peer.
+    /// The latest payload and its id, if it goes to another peer too.
     latest: Option<(u64, Slot)>,
     next_sentinel: u64,
+    /// Whether a slot was written after the last barrier.
+    is_dirty: bool,
 }
 
 impl SendPool {
@@ -58,19 +74,22 @@ impl SendPool {
     pub fn new(cables: usize, depth: usize, seed: u64) -> io::Result<Arc<Self>> {
         let depth = depth.clamp(1, MAX_DEPTH);
         let share = [(8 * depth).min(128), depth + 2];
-        let [small, large] = share.map(|slots| cables * slots + SPARE_SLOTS);
+        // One more of each class is staged.
+        let [small, large] = share.map(|slots| cables * slots + 1);
         let memory = Memory::new(small * SLOT_BYTES[0] + large * SLOT_BYTES[1])?;
         Ok(Arc::new(Self {
             memory: Arc::new(memory),
             share,
             small_slots: small,
-            state: Mutex::new(State {
-                cables_to_come: cables,
+            cables,
+            state: UnsafeCell::new(State {
+                cables_joined: 0,
                 holders: vec![0; small + large],
                 free: [1..small, small + 1..small + large].map(|slots| slots.rev().collect()),
                 staged: [0, small],
                 latest: None,
                 next_sentinel: scramble(!seed),
+                is_dirty: false,
             }),
         }))
     }
@@ -88,83 +107,97 @@ impl SendPool {
         }
     }
 
-    /// Admits one more cable, and returns its share of each class.
-    pub(super) fn join(&self) -> Result<[usize; 2], String> {
-        let mut state = self.state.lock();
-        state.cables_to_come = (state.cables_to_come.checked_sub(1))
-            .ok_or("the send pool was made for fewer cables")?;
-        Ok(self.share)
+    /// The room that a packed message has in front, for a trailer of each cable; `None` if a slot has too little.
+    pub(super) fn trailers_bytes(&self) -> Option<usize> {
+        Some(self.cables * TRAILER_BYTES).filter(|&bytes| bytes <= FRAME_BYTES)
+    }
+
+    #[inline]
+    fn with_state<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
+        // SAFETY: one thread at a time is here, and no `act` comes here again.
+        act(unsafe { &mut *self.state.get() })
+    }
+
+    /// Admits one more cable, and returns how many came before it, and its share of each class.
+    pub(super) fn join(&self) -> Result<(usize, [usize; 2]), String> {
+        self.with_state(|state| {
+            if state.cables_joined == self.cables {
+                return Err("the send pool was made for fewer cables".into());
+            }
+            state.cables_joined += 1;
+            Ok((state.cables_joined - 1, self.share))
+        })
     }
 
     /// Where the next payload of this length will lie.
+    #[inline]
     pub(super) fn stage(&self, len: usize) -> *mut u8 {
-        let index = self.state.lock().staged[class_of(len)];
-        self.start(index).wrapping_add(Placement::of(len).offset)
+        self.with_state(|state| self.staged(state, len).payload())
+    }
+
+    #[inline]
+    fn staged(&self, state: &State, len: usize) -> Slot {
+        let index = state.staged[class_of(len)];
+        let small = index.min(self.small_slots);
+        let start = small * SLOT_BYTES[0] + (index - small) * SLOT_BYTES[1];
+        let end = start + FRAME_BYTES + padded_bytes(len).next_multiple_of(FRAME_BYTES);
+        Slot {
+            index,
+            end: self.memory.start().wrapping_add(end),
+            len,
+            sentinel: state.next_sentinel,
+        }
     }
 
     /// Holds a slot with the payload in it, copying only if it is not there yet.
     ///
     /// # Safety
     /// The payload is readable and no larger than the largest message.
+    #[inline]
     pub(super) unsafe fn hold(&self, payload: Payload) -> Slot {
-        let mut state = self.state.lock();
-        if let Some((id, slot)) = state.latest
-            && (id, slot.len) == (payload.id, payload.len)
-        {
+        self.with_state(|state| {
+            let slot = match state.latest {
+                Some((id, slot)) if (id, slot.len) == (payload.id, payload.len) => slot,
+                // SAFETY: passed on to the caller.
+                _ => unsafe { self.fill(state, payload) },
+            };
             state.holders[slot.index] += 1;
-            return slot;
-        }
-        let class = class_of(payload.len);
-        let slot = Slot {
-            index: state.staged[class],
-            len: payload.len,
-            sentinel: state.next_sentinel,
-        };
-        let place = self.payload(slot);
+            state.latest = payload.more.then_some((payload.id, slot));
+            state.is_dirty = true;
+            slot
+        })
+    }
+
+    #[inline]
+    unsafe fn fill(&self, state: &mut State, payload: Payload) -> Slot {
+        let (slot, class) = (self.staged(state, payload.len), class_of(payload.len));
         // SAFETY: nobody holds the staged slot, and it is large enough for its class.
         unsafe {
-            if payload.len > 0 && place.cast_const() != payload.start {
-                ptr::copy(payload.start, place, payload.len);
+            if payload.len > 0 && slot.payload().cast_const() != payload.start {
+                ptr::copy(payload.start, slot.payload(), payload.len);
             }
             if payload.len > SMALL_BYTES {
-                self.end(slot).cast::<u64>().sub(1).write(slot.sentinel);
+                slot.end.cast::<u64>().sub(1).write(slot.sentinel);
             }
         }
         state.next_sentinel = state.next_sentinel.wrapping_add(STRIDE);
-        state.holders[slot.index] = 2;
-        if let Some((_, before)) = state.latest.replace((payload.id, slot)) {
-            state.let_go(before);
-        }
         state.staged[class] = (state.free[class].pop()).expect("each cable keeps to its share");
         slot
     }
 
+    /// Whether the device needs a barrier before it reads a slot. The caller sees to that.
+    #[inline]
+    pub(super) fn take_dirty(&self) -> bool {
+        self.with_state(|state| std::mem::take(&mut state.is_dirty))
+    }
+
+    #[inline]
     pub(super) fn let_go(&self, slot: Slot) {
-        self.state.lock().let_go(slot);
-    }
-
-    /// The payload's first byte.
-    pub(super) fn payload(&self, slot: Slot) -> *mut u8 {
-        (self.start(slot.index)).wrapping_add(Placement::of(slot.len).offset)
-    }
-
-    /// The end of the payload's last frame.
-    pub(super) fn end(&self, slot: Slot) -> *mut u8 {
-        (self.start(slot.index)).wrapping_add(Placement::of(slot.len).frames * FRAME_BYTES)
-    }
-
-    fn start(&self, index: usize) -> *mut u8 {
-        let small = index.min(self.small_slots);
-        let offset = small * SLOT_BYTES[0] + (index - small) * SLOT_BYTES[1];
-        self.memory.start().wrapping_add(offset)
-    }
-}
-
-impl State {
-    fn let_go(&mut self, slot: Slot) {
-        self.holders[slot.index] -= 1;
-        if self.holders[slot.index] == 0 {
-            self.free[class_of(slot.len)].push(slot.index);
-        }
+        self.with_state(|state| {
+            state.holders[slot.index] -= 1;
+            if state.holders[slot.index] == 0 {
+                state.free[class_of(slot.len)].push(slot.index);
+            }
+        });
     }
 }

@@ -11,9 +11,10 @@ const LINE_BYTES: usize = 64;
 pub(super) const SMALL_BYTES: usize = 32 << 10;
 
 const TRAILER_WORDS: usize = 17;
+pub(super) const TRAILER_BYTES: usize = 8 * TRAILER_WORDS;
 
 /// The most payload that fits in front of a trailer, in the same frame.
-const INLINE_BYTES: usize = (FRAME_BYTES - 8 * TRAILER_WORDS) / LINE_BYTES * LINE_BYTES;
+pub(super) const INLINE_BYTES: usize = (FRAME_BYTES - TRAILER_BYTES) / LINE_BYTES * LINE_BYTES;
 
 /// Adds a word to a hash. A change in any one word always changes the result.
 pub(super) fn fold(hash: u64, word: u64) -> u64 {
@@ -41,6 +42,32 @@ pub(super) fn probe_segment_index(word: u64, key: u64) -> u64 {
     word.wrapping_sub(key).wrapping_mul(STRIDE_INVERSE)
 }
 
+/// The bytes from a payload's start to the end of its last frame.
+#[inline]
+pub(super) fn padded_bytes(len: usize) -> usize {
+    let sentinel_bytes = if len > SMALL_BYTES { LINE_BYTES } else { 0 };
+    len.next_multiple_of(LINE_BYTES) + sentinel_bytes
+}
+
+/// What the bulk lane carries in one direction: segments, or packed messages of this many frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Mode(pub u8);
+
+impl Mode {
+    pub const SEGMENTS: Self = Self(0);
+
+    pub fn is_packed(self) -> bool {
+        self != Self::SEGMENTS
+    }
+
+    pub fn unit_bytes(self, segment_bytes: usize) -> usize {
+        match self {
+            Self::SEGMENTS => segment_bytes,
+            Self(frames) => usize::from(frames) * FRAME_BYTES,
+        }
+    }
+}
+
 /// Where a payload lies in its slot: at the end of a whole number of frames, so that the same slot
 /// serves every cable whatever its segment size, and a sentinel can follow without displacing a byte.
 #[derive(Clone, Copy)]
@@ -54,8 +81,7 @@ pub(super) struct Placement {
 impl Placement {
     #[inline]
     pub fn of(len: usize) -> Self {
-        let sentinel_bytes = if len > SMALL_BYTES { LINE_BYTES } else { 0 };
-        let padded = len.next_multiple_of(LINE_BYTES) + sentinel_bytes;
+        let padded = padded_bytes(len);
         let frames = padded.div_ceil(FRAME_BYTES);
         Self {
             frames,
@@ -104,6 +130,10 @@ impl Cut {
 pub(super) struct FlowControl {
     /// By lane, how many units the peer may have sent since the connection was made.
     pub limits: [u64; 2],
+    /// What the receives that are posted on the bulk lane are for.
+    pub mode: Mode,
+    /// While the bulk lane is drained for another mode, its receives that are left: 2 for any more than 1.
+    pub to_drain: u8,
     /// The start and end of the latest unbroken run of sequence numbers that arrived.
     pub run: AckRange,
     /// Whether the sender posts no more receives, so that `limits` are those to be filled.
@@ -120,7 +150,8 @@ pub(super) enum Kind {
     Message,
 }
 
-/// The end of the last frame of a message, or of a frame sent for its own sake.
+/// The end of the last frame of a message, or of a frame sent for its own sake. A packed message
+/// has it in front, among those of the sender's other cables.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Trailer {
     pub kind: Kind,
@@ -128,12 +159,16 @@ pub(super) struct Trailer {
     pub urgent: bool,
     pub uses_bulk: bool,
     /// The frames of the current message sent before this one. In a notice or a probe, more than 0
-    /// means that it interrupts a message.
+    /// means that it interrupts a message. In a packed message, all its frames.
     pub body_frames: u8,
+    /// The mode in which the sender would like its bulk lane.
+    pub wish: Mode,
+    /// How many other trailers come before the sender's own in a packed message.
+    pub place: u8,
     pub len: usize,
     pub header: RawHeader,
     pub sequence: u64,
-    /// By lane, the units sent before this frame.
+    /// By lane, the units sent before this one.
     pub sent: [u64; 2],
     pub flow_control: FlowControl,
     /// The last word of the message's last segment.
@@ -144,15 +179,37 @@ pub(super) struct Trailer {
 }
 
 impl Trailer {
+    /// Where a frame has its trailer.
+    pub fn of_frame(frame: *mut u8) -> *mut Words {
+        frame.wrapping_add(FRAME_BYTES - TRAILER_BYTES).cast()
+    }
+
+    /// Where a packed message has the trailer of a cable with this place.
+    pub fn of_packed(unit: *mut u8, place: u8) -> *mut Words {
+        unit.cast::<Words>().wrapping_add(place.into())
+    }
+
+    /// Whether a peer that keeps to the protocol can have counted so.
+    #[inline]
+    pub fn counts_add_up(&self) -> bool {
+        let [frames, segments] = self.sent;
+        (frames | segments) <= u64::MAX / 4 && self.sequence <= frames + segments
+    }
+
     /// # Safety
-    /// `frame` is an aligned frame that may be written.
-    pub unsafe fn write(&self, frame: *mut u8, key: u64) {
+    /// The words may be written.
+    #[inline(always)]
+    pub unsafe fn write(&self, to: *mut Words, key: u64) {
         let shape = self.kind as u64
             | u64::from(self.urgent) << 2
             | u64::from(self.uses_bulk) << 3
             | u64::from(self.flow_control.closing) << 4
+            | u64::from(self.flow_control.to_drain) << 5
             | u64::from(self.body_frames) << 8
-            | (self.len as u64) << 32;
+            | u64::from(self.flow_control.mode.0) << 16
+            | u64::from(self.wish.0) << 24
+            | u64::from(self.place) << 32
+            | (self.len as u64) << 40;
         let mut words = [0; TRAILER_WORDS];
         words[..5].copy_from_slice(&self.header);
         words[5..7].copy_from_slice(&self.sent);
@@ -161,22 +218,22 @@ impl Trailer {
         words[11..15].copy_from_slice(&[shape, self.sequence, self.sentinel, self.digest]);
         words[15] = hash(&words, key);
         words[16] = key;
-        // SAFETY: the words lie at the end of the caller's frame.
-        unsafe { words_of(frame).write(words) };
+        // SAFETY: passed on to the caller.
+        unsafe { to.write(words) };
     }
 
-    /// Reads the trailer of a frame, if it has an undamaged one.
+    /// Reads a trailer, if the words are an undamaged one.
     ///
     /// # Safety
-    /// `frame` is an aligned frame that may be read.
+    /// The words may be read.
     #[inline(always)]
-    pub unsafe fn read(frame: *mut u8, key: u64) -> Result<Option<Self>, String> {
-        // SAFETY: the words lie at the end of the caller's frame.
-        let words = unsafe { &*words_of(frame) };
+    pub unsafe fn read(from: *const Words, key: u64) -> Result<Option<Self>, String> {
+        // SAFETY: passed on to the caller.
+        let words = unsafe { &*from };
         if words[16] != key || words[15] != hash(words, key) {
             return Ok(None);
         }
-        let (shape, len) = (words[11], (words[11] >> 32) as usize);
+        let (shape, len) = (words[11], (words[11] >> 40) as usize);
         let kind = match shape & 3 {
             0 => Kind::Notice,
             1 => Kind::Probe,
@@ -188,12 +245,16 @@ impl Trailer {
             urgent: shape & 4 != 0,
             uses_bulk: shape & 8 != 0,
             body_frames: (shape >> 8) as u8,
+            wish: Mode((shape >> 24) as u8),
+            place: (shape >> 32) as u8,
             len,
             header: [words[0], words[1], words[2], words[3], words[4]],
             sequence: words[12],
             sent: [words[5], words[6]],
             flow_control: FlowControl {
                 limits: [words[7], words[8]],
+                mode: Mode((shape >> 16) as u8),
+                to_drain: (shape >> 5) as u8 & 3,
                 run: [words[9], words[10]],
                 closing: shape & 16 != 0,
             },
@@ -203,11 +264,10 @@ impl Trailer {
     }
 }
 
-fn words_of(frame: *mut u8) -> *mut [u64; TRAILER_WORDS] {
-    frame.wrapping_add(FRAME_BYTES - 8 * TRAILER_WORDS).cast()
-}
+pub(super) type Words = [u64; TRAILER_WORDS];
 
-fn hash(words: &[u64; TRAILER_WORDS], key: u64) -> u64 {
+#[inline(always)]
+fn hash(words: &Words, key: u64) -> u64 {
     // Three short chains of multiplications run side by side.
     let chain = |first: usize| words[first..first + 5].iter().copied().fold(key, fold);
     fold(fold(chain(0), chain(5)), chain(10))

@@ -183,6 +183,7 @@ impl Device {
     }
 
     /// The key for an address in the arena or the pool.
+    #[inline]
     pub fn key(&self, address: *const u8) -> u32 {
         let holds = |region: &&Region| region.addresses().contains(&address.addr());
         self.regions

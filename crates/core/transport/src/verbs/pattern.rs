@@ -305,7 +305,7 @@ impl PatternTest {
         let before = queues.outstanding(self.lane)[1];
         queues.set_unit(self.lane, unit);
         // SAFETY: the unit is in the scratch memory, and is not read before it has arrived.
-        let result = unsafe { queues.post_receives(self.lane, &[start]) };
+        let result = unsafe { queues.post_receives(self.lane, unit.bytes, &[start]) };
         let accepted = (queues.outstanding(self.lane)[1] - before) as usize;
         (self.posted).extend((0..accepted).map(|index| start.wrapping_add(index * FRAME_BYTES)));
         result
@@ -345,9 +345,8 @@ impl PatternTest {
         for (word, value) in words.iter_mut().zip(pattern(self.keys.ours, number)) {
             *word = value;
         }
-        queues.set_unit(self.lane, unit);
         // SAFETY: it is not written again until every send has completed.
-        if let Err(fault) = unsafe { queues.post_sends(self.lane, &[start]) } {
+        if let Err(fault) = unsafe { queues.post_sends(self.lane, unit.bytes, &[start]) } {
             self.fault.get_or_insert(fault);
         }
     }

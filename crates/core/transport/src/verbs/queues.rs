@@ -5,10 +5,11 @@ use std::{io, mem};
 
 use super::claim::Claim;
 use super::device::Device;
-use super::sys::{CompletionQueue, QueuePair, Refusal, abi};
+use super::sys::{Barrier, CompletionQueue, QueuePair, Refusal, abi};
 use crate::cable::{Completed, FRAME_BYTES, Lane, MAX_CHAIN, Queues};
 
 /// A request's id is its queue's tag above a count of this many bits. It stays within 31 bits.
+/// The tag's lowest bit is set for receives, and the next for the bulk lane.
 const COUNT_BITS: u32 = 24;
 
 /// Completions that abandoned self-tests may yet add to the queue.
@@ -20,7 +21,7 @@ const LONGEST_CHAIN: usize = 64;
 /// What a lane carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Unit {
-    /// The length of each send: a power of two, and at least a frame.
+    /// The length of each send, in bytes that make whole frames.
     pub bytes: usize,
     /// Whether each of its frames takes a receive, of which all but the last complete with
     /// `LOC_LEN_ERR`. Otherwise one receive takes it whole.
@@ -52,7 +53,7 @@ impl Unit {
         }
     }
 
-    /// How many receives it takes, which is a power of two.
+    /// How many receives it takes.
     pub fn receives(self) -> usize {
         if self.by_frame {
             self.bytes / FRAME_BYTES
@@ -67,6 +68,8 @@ struct Tally {
     tag: u64,
     posted: u64,
     completed: u64,
+    /// How many make up a unit.
+    per_unit: u64,
     /// Whether any completed with an error.
     failed: bool,
 }
@@ -76,12 +79,37 @@ impl Tally {
         self.tag << COUNT_BITS | (count % (1 << COUNT_BITS))
     }
 
-    /// Counts the completion of `id`, if that is the oldest request outstanding.
+    /// Counts a completion, and says whether it ends a unit.
     #[inline]
-    fn take_turn(&mut self, id: u64) -> bool {
-        let due = id == self.id(self.completed) && self.completed < self.posted;
-        self.completed += u64::from(due);
-        due
+    fn complete(&mut self, completion: &abi::Wc) -> Result<bool, String> {
+        let due = completion.wr_id == self.id(self.completed) && self.completed < self.posted;
+        if due && completion.status == abi::WC_SUCCESS && self.per_unit == 1 {
+            self.completed += 1;
+            return Ok(true);
+        }
+        self.complete_unusual(completion, due)
+    }
+
+    #[inline(never)]
+    fn complete_unusual(&mut self, completion: &abi::Wc, due: bool) -> Result<bool, String> {
+        // An abandoned queue pair may still add completions.
+        if completion.wr_id >> COUNT_BITS != self.tag {
+            return Ok(false);
+        }
+        self.completed = self.posted.min(self.completed + 1);
+        let ends_unit = self.completed.is_multiple_of(self.per_unit);
+        let what = ["send", "receive"][self.tag as usize & 1];
+        match completion.status {
+            abi::WC_SUCCESS if due && ends_unit => Ok(true),
+            abi::WC_LOC_LEN_ERR if due && !ends_unit => Ok(false),
+            abi::WC_SUCCESS if due => Err("a segment arrived with frames missing".into()),
+            abi::WC_SUCCESS => Err(format!("a {what} completed out of turn")),
+            status => {
+                // Requests are flushed because of an earlier error, which may have been a send's.
+                self.failed |= status != abi::WC_WR_FLUSH_ERR;
+                Err(format!("a {what} failed with {}", status_name(status)))
+            }
+        }
     }
 
     /// Posts requests in chains of at most `longest`, which a refused chain lowers to 1 for good.
@@ -153,7 +181,7 @@ impl DeviceQueues {
                 receives: [abi::RecvWr::default(); _],
                 completions: [abi::Wc::default(); _],
             }),
-            next_tag: 1,
+            next_tag: 4,
             held: false,
             longest_chain: LONGEST_CHAIN,
             _claim: claim.clone(),
@@ -182,12 +210,13 @@ impl DeviceQueues {
         }
         let raw = QueuePair::new(&self.device.domain, &self.completions, frames as u32)?;
         let [sends, receives] = [0, 1].map(|offset| Tally {
-            tag: self.next_tag + offset,
+            tag: self.next_tag + 2 * lane as u64 + offset,
             posted: 0,
             completed: 0,
+            per_unit: 1,
             failed: false,
         });
-        self.next_tag += 2;
+        self.next_tag += 4;
         let pair = self.lanes[lane as usize].insert(Pair {
             raw,
             unit: Unit::FRAME,
@@ -197,10 +226,11 @@ impl DeviceQueues {
         Ok(&pair.raw)
     }
 
-    /// Changes what a lane's requests carry from now on.
+    /// Changes what a lane's receives take from now on.
     pub fn set_unit(&mut self, lane: Lane, unit: Unit) {
         if let Some(pair) = &mut self.lanes[lane as usize] {
             pair.unit = unit;
+            pair.receives.per_unit = unit.receives() as u64;
             // A receive's place in its unit is read from these counts.
             if pair.receives.posted == pair.receives.completed {
                 (pair.receives.posted, pair.receives.completed) = (0, 0);
@@ -251,47 +281,20 @@ fn entry(device: &Device, start: *mut u8, bytes: usize) -> abi::Sge {
     }
 }
 
-/// By lane, the units whose sends and whose receives have completed.
-fn count_completed(lanes: &[Option<Pair>; 2]) -> [[u64; 2]; 2] {
-    let of = |pair: &Pair| {
-        let received = pair.receives.completed >> pair.unit.receives().trailing_zeros();
-        [pair.sends.completed, received]
-    };
-    [0, 1].map(|lane| lanes[lane].as_ref().map_or([0; 2], of))
+#[cold]
+fn refused(what: &str, error: io::Error) -> String {
+    format!("the device refused a {what}: {error}")
 }
 
-/// Counts any completion. One that matches no lane is an abandoned queue pair's.
-fn complete(lanes: &mut [Option<Pair>; 2], completion: &abi::Wc) -> Result<(), String> {
-    for pair in lanes.iter_mut().flatten() {
-        let (tally, what, per_unit) = match completion.wr_id >> COUNT_BITS {
-            tag if tag == pair.sends.tag => (&mut pair.sends, "send", 1),
-            tag if tag == pair.receives.tag => {
-                (&mut pair.receives, "receive", pair.unit.receives())
-            }
-            _ => continue,
-        };
-        let due = tally.take_turn(completion.wr_id);
-        if !due {
-            tally.completed = tally.posted.min(tally.completed + 1);
-        }
-        let ends_unit = tally.completed & (per_unit as u64 - 1) == 0;
-        return match completion.status {
-            abi::WC_SUCCESS if due && ends_unit => Ok(()),
-            abi::WC_LOC_LEN_ERR if due && !ends_unit => Ok(()),
-            abi::WC_SUCCESS if due => Err("a segment arrived with frames missing".into()),
-            abi::WC_SUCCESS => Err(format!("a {what} completed out of turn")),
-            status => {
-                // Requests are flushed because of an earlier error, which may have been a send's.
-                tally.failed |= status != abi::WC_WR_FLUSH_ERR;
-                Err(format!("a {what} failed with {}", status_name(status)))
-            }
-        };
-    }
-    Ok(())
-}
-
-impl Queues for DeviceQueues {
-    unsafe fn post_sends(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String> {
+impl DeviceQueues {
+    /// Fills in the requests for a chain of sends, and posts them. The caller sees to the barrier.
+    #[inline(always)]
+    unsafe fn post_written(
+        &mut self,
+        lane: Lane,
+        bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String> {
         let Scratch { entries, sends, .. } = &mut *self.scratch;
         let pair = (self.lanes[lane as usize].as_mut()).ok_or("the lane has no queue pair")?;
         let (entries, requests) = (entries.as_mut_ptr(), &mut sends[..units.len()]);
@@ -300,69 +303,110 @@ impl Queues for DeviceQueues {
             (request.sg_list, request.num_sge) = (entries.wrapping_add(index), 1);
             (request.opcode, request.send_flags) = (abi::WR_SEND, abi::SEND_SIGNALED);
             // SAFETY: there are as many entries as requests.
-            unsafe {
-                request
-                    .sg_list
-                    .write(entry(&self.device, unit, pair.unit.bytes))
-            };
+            unsafe { request.sg_list.write(entry(&self.device, unit, bytes)) };
         }
         // SAFETY: the caller vouches for the units, and a rank's links are used by one thread at a time.
-        let post = |chain: &mut [_]| unsafe { pair.raw.post_send(chain) };
-        (pair.sends.post(requests, &mut self.longest_chain, post))
-            .map_err(|error| format!("the device refused a send: {error}"))
+        let post = |chain: &mut [_]| unsafe { pair.raw.post_written(chain) };
+        let posted = match requests {
+            [_] => post(requests)
+                .map(|()| pair.sends.posted += 1)
+                .map_err(io::Error::from),
+            _ => pair.sends.post(requests, &mut self.longest_chain, post),
+        };
+        posted.map_err(|error| refused("send", error))
+    }
+}
+
+impl Queues for DeviceQueues {
+    unsafe fn post_sends(
+        &mut self,
+        lane: Lane,
+        unit_bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String> {
+        Barrier::Stores.run();
+        // SAFETY: passed on to the caller.
+        unsafe { self.post_written(lane, unit_bytes, units) }
     }
 
-    unsafe fn post_receives(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String> {
+    #[inline]
+    unsafe fn post_packed(
+        &mut self,
+        bytes: usize,
+        unit: *mut u8,
+        needs_barrier: bool,
+    ) -> Result<(), String> {
+        if needs_barrier {
+            Barrier::Stores.run();
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.post_written(Lane::Bulk, bytes, &[unit]) }
+    }
+
+    unsafe fn post_receives(
+        &mut self,
+        lane: Lane,
+        unit_bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String> {
+        if let Some(Pair { unit, .. }) = self.lanes[lane as usize]
+            && unit.bytes != unit_bytes
+        {
+            self.set_unit(
+                lane,
+                Unit {
+                    bytes: unit_bytes,
+                    ..unit
+                },
+            );
+        }
         let Scratch {
             entries, receives, ..
         } = &mut *self.scratch;
         let pair = (self.lanes[lane as usize].as_mut()).ok_or("the lane has no queue pair")?;
         let (entries, bytes) = (entries.as_mut_ptr(), pair.unit.receive_bytes());
         let per_unit = pair.unit.receives();
-        for units in units.chunks(LONGEST_CHAIN >> per_unit.trailing_zeros()) {
-            let parts =
-                |&unit: &*mut u8| (0..per_unit).map(move |at| unit.wrapping_add(at * bytes));
-            let requests = &mut receives[..units.len() * per_unit];
-            for (index, start) in units.iter().flat_map(parts).enumerate() {
-                let request = &mut requests[index];
-                request.wr_id = pair.receives.id(pair.receives.posted + index as u64);
-                (request.sg_list, request.num_sge) = (entries.wrapping_add(index), 1);
-                // SAFETY: there are as many entries as requests.
-                unsafe { request.sg_list.write(entry(&self.device, start, bytes)) };
+        for units in units.chunks(LONGEST_CHAIN / per_unit) {
+            let mut count = 0;
+            for &unit in units {
+                let mut part = entry(&self.device, unit, bytes);
+                for _ in 0..per_unit {
+                    let request = &mut receives[count];
+                    request.wr_id = pair.receives.id(pair.receives.posted + count as u64);
+                    (request.sg_list, request.num_sge) = (entries.wrapping_add(count), 1);
+                    // SAFETY: there are as many entries as requests.
+                    unsafe { request.sg_list.write(part) };
+                    (count, part.addr) = (count + 1, part.addr + bytes as u64);
+                }
             }
             // SAFETY: as for sends.
             let post = |chain: &mut [_]| unsafe { pair.raw.post_recv(chain) };
-            (pair.receives.post(requests, &mut self.longest_chain, post))
-                .map_err(|error| format!("the device refused a receive: {error}"))?;
+            (pair
+                .receives
+                .post(&mut receives[..count], &mut self.longest_chain, post))
+            .map_err(|error| refused("receive", error))?;
         }
         Ok(())
     }
 
+    #[inline]
     fn poll(&mut self) -> Result<Completed, String> {
         let completions = (self.completions.poll(&mut self.scratch.completions))
             .map_err(|error| format!("the device cannot be polled: {error}"))?;
-        if completions.is_empty() {
-            return Ok(Completed::default());
-        }
-        let before = count_completed(&self.lanes);
-        let mut failure = None;
+        let (mut completed, mut failure) = (Completed::default(), None);
         for completion in completions {
-            // Most are the next of the frame lane.
-            if let Some(pair) = &mut self.lanes[0]
-                && completion.status == abi::WC_SUCCESS
-                && (pair.receives.take_turn(completion.wr_id)
-                    || pair.sends.take_turn(completion.wr_id))
-            {
-                continue;
+            let tag = (completion.wr_id >> COUNT_BITS) as usize;
+            let lane = tag >> 1 & 1;
+            let (tally, units) = match &mut self.lanes[lane] {
+                Some(pair) if tag & 1 == 0 => (&mut pair.sends, &mut completed.sends[lane]),
+                Some(pair) => (&mut pair.receives, &mut completed.receives[lane]),
+                None => continue,
+            };
+            match tally.complete(completion) {
+                Ok(ends_unit) => *units += usize::from(ends_unit),
+                Err(cause) => failure = failure.or(Some(cause)),
             }
-            failure = failure.or(complete(&mut self.lanes, completion).err());
         }
-        let after = count_completed(&self.lanes);
-        let since = |way: usize| [0, 1].map(|lane| (after[lane][way] - before[lane][way]) as usize);
-        let completed = Completed {
-            sends: since(0),
-            receives: since(1),
-        };
         failure.map_or(Ok(completed), Err)
     }
 

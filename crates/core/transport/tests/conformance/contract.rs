@@ -81,23 +81,32 @@ pub fn a_reservation_commits_to_nothing(mesh: Mesh) {
 pub fn one_payload_reaches_several_peers(mesh: Mesh) {
     let mut ranks = mesh(4);
     let (ours, theirs) = ranks.split_first_mut().unwrap();
-    for n in 0..280 {
-        let len = SOME_SIZES[n % SOME_SIZES.len()];
+    // A cable packs a size that repeats.
+    let repeated = [14 << 10, 16 << 10].into_iter().flat_map(|len| [len; 60]);
+    for (n, len) in SOME_SIZES
+        .into_iter()
+        .cycle()
+        .take(280)
+        .chain(repeated)
+        .enumerate()
+    {
         let slots: Vec<_> = until(|| {
             theirs.iter_mut().for_each(|links| idle(&mut links[0]));
             ours.iter_mut().for_each(idle);
             ours.iter_mut().map(|link| link.reserve(len)).collect()
         });
-        let shared = match slots.get(n % 4) {
+        let mut shared = match slots.get(n % 4) {
             Some(&slot) => fill(slot, n, len),
             None => payload(bytes(n, len).as_ptr(), len),
         };
         for (peer, link) in ours.iter_mut().enumerate() {
             let mut header = header(n);
             header[3] = peer as u64;
+            shared.more = peer < 2;
             // SAFETY: room and slots last through sends of the same payload.
             unsafe { link.send(&header, shared) };
         }
+        ours[..2].iter_mut().for_each(|link| link.post());
         for (peer, (link, links)) in ours.iter_mut().zip(&mut *theirs).enumerate() {
             let mut arrival = receive(link, &mut links[0]);
             assert_eq!(std::mem::take(&mut arrival.header[3]), peer as u64);

@@ -38,7 +38,12 @@ pub fn header(n: usize) -> RawHeader {
 pub fn payload(start: *const u8, len: usize) -> Payload {
     static IDS: AtomicU64 = AtomicU64::new(1);
     let id = IDS.fetch_add(1, Ordering::Relaxed);
-    Payload { start, len, id }
+    Payload {
+        start,
+        len,
+        id,
+        more: false,
+    }
 }
 
 /// Where a payload is when it is sent.

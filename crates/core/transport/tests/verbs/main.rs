@@ -15,6 +15,7 @@ mod suite;
 mod job;
 mod layout;
 mod model;
+mod packing;
 mod protocol;
 mod softroce;
 mod traffic;

@@ -27,11 +27,11 @@ pub struct Weather {
 
 /// One lane in one direction.
 pub struct Path {
-    unit_bytes: usize,
+    most_bytes: usize,
     depths: Depths,
-    /// Addresses of posted sends, each with a hash of what it held.
-    sends: VecDeque<(usize, u64)>,
-    receives: VecDeque<usize>,
+    /// Addresses and lengths of posted sends, each with a hash of what it held.
+    sends: VecDeque<(usize, usize, u64)>,
+    receives: VecDeque<(usize, usize)>,
     sends_done: usize,
     receives_done: usize,
     /// How many of the next units are lost.
@@ -40,6 +40,7 @@ pub struct Path {
     pub loss_mask: u64,
     pub send_calls: usize,
     pub units_sent: usize,
+    pub frames_sent: usize,
 }
 
 pub struct Model {
@@ -97,8 +98,8 @@ impl Model {
                 if left > 0 && rng.f64() < weather.swap {
                     path.sends.swap(0, 1);
                 }
-                let (from, posted_as) = path.sends.pop_front().unwrap();
-                let changed = fingerprint(from, path.unit_bytes) != posted_as;
+                let (from, bytes, posted_as) = path.sends.pop_front().unwrap();
+                let changed = fingerprint(from, bytes) != posted_as;
                 assert!(!changed, "a send's memory changed before it completed");
                 path.sends_done += 1;
                 if rng.f64() < weather.loss {
@@ -110,19 +111,20 @@ impl Model {
                     path.to_lose -= 1;
                     continue;
                 }
-                let Some(to) = path.receives.pop_front() else {
-                    assert!(weather.swap > 0.0, "a send found no receive");
+                let Some((to, _)) = path.receives.pop_front_if(|receive| receive.1 == bytes) else {
+                    assert!(weather.swap > 0.0, "a send found no receive of its size");
                     continue;
                 };
                 // SAFETY: both units lie in memory that the model keeps alive.
                 let unit = unsafe {
-                    (to as *mut u8).copy_from(from as *const u8, path.unit_bytes);
-                    slice::from_raw_parts_mut(to as *mut u8, path.unit_bytes)
+                    (to as *mut u8).copy_from(from as *const u8, bytes);
+                    slice::from_raw_parts_mut(to as *mut u8, bytes)
                 };
                 if rng.f64() < weather.damage {
                     // Half of the damage goes where trailers and sentinels are.
-                    let from = if rng.bool() { unit.len() - 160 } else { 0 };
-                    unit[rng.usize(from..unit.len())] ^= 1 << rng.u8(..8);
+                    let within = [0..bytes, 0..bytes, bytes - 160..bytes, 0..136];
+                    let within = rng.choice(within).unwrap();
+                    unit[rng.usize(within)] ^= 1 << rng.u8(..8);
                 }
                 path.receives_done += 1;
             }
@@ -131,31 +133,47 @@ impl Model {
 }
 
 impl Queues for ModelQueues {
-    unsafe fn post_sends(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String> {
+    unsafe fn post_sends(
+        &mut self,
+        lane: Lane,
+        unit_bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String> {
         let mut model = self.model.lock();
-        let unit_bytes = model.paths[self.side][lane as usize].unit_bytes;
+        assert!(unit_bytes <= model.paths[self.side][lane as usize].most_bytes);
         model.enter(self.side, units, unit_bytes)?;
         let in_order = model.weather.swap == 0.0;
         let path = &mut model.paths[self.side][lane as usize];
         assert!(!units.is_empty());
         for unit in units.iter().map(|unit| unit.expose_provenance()) {
-            path.sends.push_back((unit, fingerprint(unit, unit_bytes)));
+            path.sends
+                .push_back((unit, unit_bytes, fingerprint(unit, unit_bytes)));
         }
         path.send_calls += 1;
         path.units_sent += units.len();
+        path.frames_sent += units.len() * unit_bytes / FRAME_BYTES;
         assert!(path.sends.len() + path.sends_done <= path.depths.sends);
         let early = path.sends.len() > path.receives.len();
         assert!(!(early && in_order), "a send came before its receive");
         Ok(())
     }
 
-    unsafe fn post_receives(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String> {
+    unsafe fn post_receives(
+        &mut self,
+        lane: Lane,
+        unit_bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String> {
         let mut model = self.model.lock();
-        let unit_bytes = model.paths[1 - self.side][lane as usize].unit_bytes;
         model.enter(self.side, units, unit_bytes)?;
         let path = &mut model.paths[1 - self.side][lane as usize];
         assert!(!units.is_empty());
-        (path.receives).extend(units.iter().map(|unit| unit.expose_provenance()));
+        assert!(path.receives.iter().all(|receive| receive.1 == unit_bytes));
+        (path.receives).extend(
+            units
+                .iter()
+                .map(|unit| (unit.expose_provenance(), unit_bytes)),
+        );
         assert!(path.receives.len() + path.receives_done <= path.depths.receives);
         Ok(())
     }
@@ -186,8 +204,8 @@ impl Queues for ModelQueues {
 /// Joins two ranks, given their pools.
 pub fn join(geometry: Geometry, pools: [&Arc<SendPool>; 2], seed: u64) -> ([End; 2], Shared) {
     let arenas = [(); 2].map(|()| Arc::new(Memory::new(geometry.arena_bytes()).unwrap()));
-    let path = |unit_bytes, depths: Depths| Path {
-        unit_bytes,
+    let path = |most_bytes, depths: Depths| Path {
+        most_bytes,
         depths,
         sends: VecDeque::with_capacity(depths.sends),
         receives: VecDeque::with_capacity(depths.receives),
@@ -197,6 +215,7 @@ pub fn join(geometry: Geometry, pools: [&Arc<SendPool>; 2], seed: u64) -> ([End;
         loss_mask: 0,
         send_calls: 0,
         units_sent: 0,
+        frames_sent: 0,
     };
     let lanes = |()| {
         let segments = path(geometry.segment_bytes.unwrap_or(0), geometry.segments);

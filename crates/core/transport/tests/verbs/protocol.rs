@@ -9,9 +9,9 @@ use crate::messages::*;
 use crate::model::{self, Shared, Weather};
 use crate::traffic::{self, close_step, lossy};
 
-const KIB: usize = 1024;
+pub const KIB: usize = 1024;
 
-fn usual() -> Geometry {
+pub fn usual() -> Geometry {
     Geometry::for_depth(DEFAULT_DEPTH, Some(64 * KIB))
 }
 
@@ -78,7 +78,7 @@ fn seeds() -> std::ops::Range<u64> {
     0..count
 }
 
-fn close(mut ends: [End; 2], model: &Shared) {
+pub fn close(mut ends: [End; 2], model: &Shared) {
     assert!(
         (0..10_000).any(|_| close_step(ends.each_mut())),
         "never emptied"
@@ -87,7 +87,7 @@ fn close(mut ends: [End; 2], model: &Shared) {
     assert_eq!(model.lock().released, [true; 2]);
 }
 
-fn units_sent(model: &Shared, side: usize) -> [usize; 2] {
+pub fn units_sent(model: &Shared, side: usize) -> [usize; 2] {
     model.lock().paths[side]
         .each_ref()
         .map(|path| path.units_sent)
@@ -99,7 +99,7 @@ fn a_healthy_cable_loses_nothing_in_any_geometry() {
         let (mut ends, model) = random_pair(seed, Weather::default());
         // Half of the runs probe often, as a channel does when its peer is slow.
         let patience = [100_000, 12][seed as usize / 4 % 2];
-        let outcome = traffic::run(&mut ends, 100, seed, patience);
+        let outcome = traffic::run(&mut ends, 400, seed, patience);
         assert!(!outcome.retired, "seed {seed}");
         assert_eq!((outcome.lost(), outcome.rejected()), (0, 0), "seed {seed}");
         close(ends, &model);
@@ -112,7 +112,7 @@ fn weather_out(weather: Weather) -> (usize, usize) {
     let (mut lost, mut rejected, mut retired) = (0, 0, 0);
     for seed in seeds() {
         let (mut ends, model) = random_pair(seed, weather);
-        let outcome = traffic::run(&mut ends, 100, seed, 40);
+        let outcome = traffic::run(&mut ends, 400, seed, 40);
         (lost, rejected) = (lost + outcome.lost(), rejected + outcome.rejected());
         retired += u64::from(outcome.retired);
         if !outcome.retired && weather.swap == 0.0 {
@@ -230,36 +230,17 @@ fn closing_works_in_the_middle_of_traffic() {
     for seed in seeds() {
         let (mut ends, model) = random_pair(seed, Weather::default());
         // The second end goes on sending after the first has begun to drain.
-        for n in 0..20 {
-            if n == seed as usize % 20 {
+        for n in 0..60 {
+            if n == seed as usize % 60 {
                 lossy(&mut ends[0]).drain();
             }
             for end in &mut ends {
-                try_send(end, n, traffic::len_of(n + seed as usize), Source::Slot);
+                try_send(end, n, traffic::len_of(n + 2 * seed as usize), Source::Slot);
                 end.poll();
             }
         }
         assert!(ends[0].reserve(0).is_none() && !lossy(&mut ends[0]).emptied());
         close(ends, &model);
-    }
-}
-
-#[test]
-fn a_16_kib_message_is_one_chain_and_a_round_trip_adds_no_frame() {
-    let ([mut a, mut b], model) = model::pair(usual(), DEFAULT_DEPTH, 1);
-    for n in 0..500 {
-        assert!(try_send(&mut a, n, 16 * KIB, Source::Slot));
-        assert!(a.poll().is_none());
-        let arrival = b.poll().unwrap();
-        assert_eq!(arrival.pieces[2].len, 0);
-        assert!(b.poll().is_none() && try_send(&mut b, n, 16 * KIB, Source::Slot));
-        b.release();
-        check(&a.poll().unwrap(), n, 16 * KIB);
-        a.release();
-    }
-    for side in 0..2 {
-        assert_eq!(units_sent(&model, side), [500 * 5, 0]);
-        assert_eq!(model.lock().paths[side][0].send_calls, 500);
     }
 }
 
@@ -293,7 +274,7 @@ fn polling_alone_keeps_a_one_way_stream_going() {
 fn idle_ends_fall_silent() {
     for seed in seeds() {
         let (mut ends, model) = random_pair(seed, Weather::default());
-        traffic::run(&mut ends, 10, seed, 100_000);
+        traffic::run(&mut ends, 10 + 3 * (seed % 60) as usize, seed, 100_000);
         lossy(&mut ends[0]).probe();
         let mut after_a_while = || {
             (0..200).for_each(|_| ends.iter_mut().for_each(idle));
@@ -367,7 +348,7 @@ fn impossible_values_from_the_peer_do_no_harm() {
 
     let ([mut a, _b], second) = model::pair(usual(), DEFAULT_DEPTH, 2);
     lossy(&mut a).drain();
-    lossy(&mut a).fill([u64::MAX; 2]);
+    lossy(&mut a).fill([u64::MAX, u64::MAX, 0]);
     (0..100).for_each(|_| idle(&mut a));
     // Two frames are kept until the peer has filled this end's bulk lane.
     assert_eq!(

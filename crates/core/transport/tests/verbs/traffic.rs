@@ -14,9 +14,14 @@ pub fn lossy(end: &mut End) -> &mut dyn Lossy {
     end.lossy().expect("a cable can lose messages")
 }
 
-/// Any size, with each power of two as likely as the next, and often a round one.
+/// Any size, with each power of two as likely as the next, and often a round one. From message 100
+/// on come runs of one size, as in decoding, with a few others among them.
 pub fn len_of(n: usize) -> usize {
     let mut rng = Rng::with_seed(n as u64);
+    let run = [4 << 10, 14 << 10, 0, 8 << 10, 40_000, 100][n / 50 % 6];
+    if n >= 100 && run > 0 && (n % 50 < 20 || rng.u8(..8) > 0) {
+        return run;
+    }
     let most = MAX_MESSAGE_BYTES >> rng.u32(0..10);
     if rng.u8(..4) == 0 {
         most

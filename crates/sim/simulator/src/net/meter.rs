@@ -50,6 +50,10 @@ impl<L: Link> Link for Metered<L> {
         unsafe { self.link.send(header, payload) }
     }
 
+    fn post(&mut self) {
+        self.link.post();
+    }
+
     fn poll_into(&mut self, place: &mut Arrival) -> bool {
         let arrived = self.link.poll_into(place);
         if arrived {

@@ -19,24 +19,27 @@ const TAIL_BYTES: usize = 192;
 const HARMLESS_DELAY: Ns = 5 * MS;
 
 #[derive(Clone, Copy)]
-struct Unit(*mut u8);
+struct Unit {
+    start: *mut u8,
+    bytes: usize,
+}
 
 // SAFETY: it is an address in memory that the simulation keeps alive, and that belongs to no thread.
 unsafe impl Send for Unit {}
 
 impl Unit {
     /// Stands for the contents, which must not change while the unit is being sent.
-    unsafe fn sample(self, bytes: usize) -> u64 {
+    unsafe fn sample(self) -> u64 {
+        // The first three words of four trailers in front, and the last two words.
+        let front = (0..4).flat_map(|place| (0..3).map(move |word| 17 * place + word));
+        let words = front.chain([self.bytes / 8 - 2, self.bytes / 8 - 1]);
         // SAFETY: the caller says that the unit is readable; it is aligned to a frame.
-        unsafe { self.0.add(bytes - 16).cast::<[u64; 2]>().read() }
-            .into_iter()
-            .fold(0, crate::mix)
+        (words.map(|at| unsafe { self.start.cast::<u64>().add(at).read() })).fold(0, crate::mix)
     }
 }
 
 #[derive(Default)]
 struct Queue {
-    unit_bytes: usize,
     depths: Depths,
     /// The receives for which no unit is on its way.
     empty: VecDeque<Unit>,
@@ -73,15 +76,10 @@ struct Delivery {
 
 impl Wire {
     pub fn new((from, to): (usize, usize), geometry: &Geometry) -> Self {
-        let lanes = [
-            (FRAME_BYTES, geometry.frames),
-            (geometry.segment_bytes.unwrap_or(0), geometry.segments),
-        ];
         Self {
             from,
             to,
-            lanes: lanes.map(|(unit_bytes, depths)| Queue {
-                unit_bytes,
+            lanes: [geometry.frames, geometry.segments].map(|depths| Queue {
                 depths,
                 ..Queue::default()
             }),
@@ -166,7 +164,12 @@ impl Port {
 }
 
 impl Queues for Port {
-    unsafe fn post_sends(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String> {
+    unsafe fn post_sends(
+        &mut self,
+        lane: Lane,
+        bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String> {
         let State {
             time,
             costs,
@@ -178,7 +181,6 @@ impl Queues for Port {
         let wire = &mut wires[self.wire];
         wire.works()?;
         time.note((self.wire << 16 | units.len() << 1 | lane as usize) as u64);
-        let bytes = wire.lanes[lane as usize].unit_bytes;
         let unit_ns = costs.request_ns + bytes as u64 * 1000 / costs.bandwidth_bytes_per_us;
         for (index, &unit) in units.iter().enumerate() {
             let delivery = wire.delivery(lane, time.now, rng);
@@ -189,21 +191,28 @@ impl Queues for Port {
                 wire.busy_until
             };
             let queue = &mut wire.lanes[lane as usize];
+            let sent = Unit { start: unit, bytes };
             // SAFETY: the caller lends the unit.
-            let sample = unsafe { Unit(unit).sample(bytes) };
-            queue.sends.push_back((left_at, Unit(unit), sample));
+            let sample = unsafe { sent.sample() };
+            queue.sends.push_back((left_at, sent, sample));
             if delivery.lost {
                 continue;
             }
-            let Some(Unit(target)) = queue.empty.pop_front() else {
-                self.insist(breach, false, "sent to a lane with no receive posted");
+            let Some(Unit { start: target, .. }) = queue.empty.pop_front_if(|it| it.bytes == bytes)
+            else {
+                self.insist(
+                    breach,
+                    false,
+                    "sent to a lane with no receive of that size posted",
+                );
                 continue;
             };
-            // A unit that a chain repeats is padding, of which only the tail is ever read.
+            // A unit that a chain repeats is padding, of which only the two ends are ever read.
             let repeats = units.get(index + 1) == Some(&unit);
             let skip = if repeats { bytes - TAIL_BYTES } else { 0 };
             // SAFETY: both units are lent to the device, and belong to different ranks.
             unsafe {
+                target.copy_from_nonoverlapping(unit, skip.min(FRAME_BYTES));
                 (target.add(skip)).copy_from_nonoverlapping(unit.add(skip), bytes - skip);
                 if delivery.damaged {
                     let reach = [bytes, bytes, TAIL_BYTES, 8][rng.usize(..4)];
@@ -222,11 +231,18 @@ impl Queues for Port {
         Ok(())
     }
 
-    unsafe fn post_receives(&mut self, lane: Lane, units: &[*mut u8]) -> Result<(), String> {
+    unsafe fn post_receives(
+        &mut self,
+        lane: Lane,
+        bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String> {
         let net = &mut *self.net.lock();
         net.wires[self.wire].works()?;
         let queue = &mut net.wires[self.wire ^ 1].lanes[lane as usize];
-        queue.empty.extend(units.iter().copied().map(Unit));
+        queue
+            .empty
+            .extend(units.iter().map(|&start| Unit { start, bytes }));
         let fits = queue.empty.len() + queue.landings.len() <= queue.depths.receives;
         self.insist(&mut net.breach, fits, "overfilled a receive queue");
         Ok(())
@@ -240,7 +256,7 @@ impl Queues for Port {
             let queue = &mut net.wires[self.wire].lanes[lane];
             while let Some((_, unit, sample)) = queue.sends.pop_front_if(|send| send.0 <= now) {
                 // SAFETY: the unit is lent until this returns.
-                let unchanged = unsafe { unit.sample(queue.unit_bytes) } == sample;
+                let unchanged = unsafe { unit.sample() } == sample;
                 self.insist(&mut net.breach, unchanged, "changed a unit being sent");
                 completed.sends[lane] += 1;
             }

@@ -61,6 +61,9 @@ pub(super) fn write(script: &mut Script, plain: bool, rng: &mut Rng) {
         KINDS.into_iter().for_each(|kind| writer.add(kind));
         return;
     }
+    if writer.script.seed.is_multiple_of(8) && writer.script.programs.len() <= 4 {
+        (0..writer.rng.usize(1..=3)).for_each(|_| writer.decode());
+    }
     if writer.rng.u8(..3) == 0 {
         writer.add(Kind::Split);
     }
@@ -177,6 +180,26 @@ impl Writer<'_> {
                     self.collective(call);
                 }
             }
+        }
+    }
+
+    /// Repeats one small sum for so long that cables pack it, and may then make a large one.
+    fn decode(&mut self) {
+        let sum = |bytes: usize| Call {
+            id: 0,
+            group: 0,
+            kind: Kind::AllReduce,
+            op: Some(Op::Sum),
+            dtype: DType::F32,
+            peer: 0,
+            count: bytes / 4,
+            in_place: true,
+            whole: false,
+        };
+        let bytes = pick(self.rng, &[4 << 10, 5000, 8 << 10, 14 << 10, 32 << 10]);
+        (0..self.rng.usize(15..60)).for_each(|_| self.collective(sum(bytes)));
+        if self.rng.u8(..8) == 0 {
+            self.collective(sum(3 << 19));
         }
     }
 

@@ -10,5 +10,5 @@ mod objects;
 mod queue_pair;
 
 pub use library::{DEFAULT_LIBRARY, Library};
-pub use objects::{CompletionQueue, Context, Domain, Region};
+pub use objects::{Barrier, CompletionQueue, Context, Domain, Region};
 pub use queue_pair::{Address, QueuePair, Refusal};

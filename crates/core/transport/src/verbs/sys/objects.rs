@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering, fence};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::library::{checked, created};
 use super::{Library, abi};
@@ -14,15 +14,34 @@ use crate::cable::Memory;
 /// A Thunderbolt device has one verbs port.
 pub(super) const PORT: u8 = 1;
 
-/// Orders this thread's memory accesses against the device's. It is not known whether Apple's
-/// library does so itself.
-pub(super) fn device_barrier() {
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier changes no state.
-    unsafe {
-        std::arch::asm!("dsb sy", options(nostack, preserves_flags));
+/// Which of this thread's earlier memory accesses must come before the device's later ones.
+#[derive(Clone, Copy)]
+pub enum Barrier {
+    /// Before a send, so that the device reads what was written.
+    Stores,
+    /// After a completion, so that nothing is read before the device has written it.
+    Loads,
+    /// Before a receive, so that the device overwrites nothing that is still in use.
+    All,
+}
+
+impl Barrier {
+    /// It is not known whether Apple's library does this itself. These are `dmb`, as in rdma-core, but
+    /// for the whole system. A `dsb` would also wait until the last doorbell had reached the device.
+    #[inline(always)]
+    pub fn run(self) {
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a barrier changes no state.
+        unsafe {
+            match self {
+                Self::Stores => std::arch::asm!("dmb st", options(nostack, preserves_flags)),
+                Self::Loads => std::arch::asm!("dmb ld", options(nostack, preserves_flags)),
+                Self::All => std::arch::asm!("dmb sy", options(nostack, preserves_flags)),
+            }
+        }
+        #[cfg(not(target_arch = "aarch64"))]
+        std::sync::atomic::fence(Ordering::AcqRel);
     }
-    fence(Ordering::AcqRel);
 }
 
 /// An open device.
@@ -203,6 +222,7 @@ impl CompletionQueue {
     }
 
     /// Moves completions into the start of `buffer`, and returns that part.
+    #[inline]
     pub fn poll<'a>(&self, buffer: &'a mut [abi::Wc]) -> io::Result<&'a [abi::Wc]> {
         let (queue, room) = (self.raw.as_ptr(), buffer.len().min(1 << 16));
         // SAFETY: the queue is valid and so is its context; the buffer holds `room` completions.
@@ -214,7 +234,7 @@ impl CompletionQueue {
         };
         checked(count.min(0))?;
         if count > 0 {
-            device_barrier();
+            Barrier::Loads.run();
         }
         Ok(&buffer[..room.min(count as usize)])
     }

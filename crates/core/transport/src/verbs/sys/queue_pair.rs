@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 
 use super::library::{checked, created};
-use super::objects::{PORT, device_barrier};
+use super::objects::{Barrier, PORT};
 use super::{CompletionQueue, Domain, abi};
 
 /// What the far end needs in order to connect to a queue pair.
@@ -154,6 +154,17 @@ impl QueuePair {
     /// The requests are well formed, their memory stays registered and unchanged until they
     /// complete, and no other thread is using the device.
     pub unsafe fn post_send(&self, chain: &mut [abi::SendWr]) -> Result<(), Refusal> {
+        Barrier::Stores.run();
+        // SAFETY: passed on to the caller.
+        unsafe { self.post_written(chain) }
+    }
+
+    /// [`Self::post_send`], for memory that was written before this thread's last [`Barrier::Stores`].
+    ///
+    /// # Safety
+    /// The same.
+    #[inline]
+    pub unsafe fn post_written(&self, chain: &mut [abi::SendWr]) -> Result<(), Refusal> {
         // SAFETY: the pair is valid and so is its context; the caller vouches for the rest.
         unsafe {
             let post = (*(*self.raw.as_ptr()).context).post_send;
@@ -167,6 +178,7 @@ impl QueuePair {
     /// The requests are well formed, their memory stays registered and unused until they complete,
     /// and no other thread is using the device.
     pub unsafe fn post_recv(&self, chain: &mut [abi::RecvWr]) -> Result<(), Refusal> {
+        Barrier::All.run();
         // SAFETY: the pair is valid and so is its context; the caller vouches for the rest.
         unsafe {
             let post = (*(*self.raw.as_ptr()).context).post_recv;
@@ -190,7 +202,6 @@ impl QueuePair {
             }
         };
         (0..len).for_each(|index| link(request(index), request(index + 1)));
-        device_barrier();
         let result = match post {
             // SAFETY: passed on to the caller.
             Some(post) => checked(unsafe { post(self.raw.as_ptr(), first, &raw mut refused) }),

@@ -1,14 +1,17 @@
 //! The receiving half of a cable: finds whole messages, notices losses, and grants credit.
 
+mod packed;
+
 use std::collections::VecDeque;
 use std::ptr;
 
 use boltmesh_engine::link::{AckRange, Arrival, MAX_PIECES, Piece};
 
-use super::geometry::Rings;
-use super::receives::Receives;
-use super::wire::{Cut, FlowControl, Kind, Trailer, fold, probe_segment_index};
+use super::geometry::{PACKED_UNITS, Rings};
+use super::receives::{Receives, Shape};
+use super::wire::{Cut, FlowControl, Kind, Mode, Trailer, fold, probe_segment_index};
 use super::{FRAME_BYTES, Geometry, Lane, MAX_CHAIN, Queues};
+use packed::Packed;
 
 /// A message or probe whose trailer has arrived.
 struct Pending {
@@ -21,7 +24,16 @@ struct Pending {
 
 pub(super) struct Inbound {
     frames: Receives,
+    /// The bulk lane's receives, whatever its mode.
     segments: Receives,
+    segment_shape: Shape,
+    /// The bulk lane's mode, and the place of our trailer in a packed message.
+    mode: Mode,
+    place: u8,
+    /// The same two, as the peer would like them.
+    wish: (Mode, u8),
+    told_to_drain: u8,
+    owes_receive: bool,
     key: u64,
     /// Frames before this position have been looked at. Those not yet claimed await their trailer.
     frames_read: u64,
@@ -30,6 +42,7 @@ pub(super) struct Inbound {
     /// The peer's counts as of the newest trailer, that trailer included.
     peer_sent: [u64; 2],
     pending: VecDeque<Pending>,
+    packed: VecDeque<Packed>,
     /// For each message that is polled and not released, its first position on each lane.
     unreleased: VecDeque<[u64; 2]>,
     run: AckRange,
@@ -41,21 +54,30 @@ pub(super) struct Inbound {
 
 impl Inbound {
     pub fn new(geometry: &Geometry, rings: &Rings, key: u64) -> Self {
+        let segment_shape = Shape::new(Lane::Bulk, geometry, rings);
         Self {
-            frames: Receives::new(Lane::Frame, geometry, rings),
-            segments: Receives::new(Lane::Bulk, geometry, rings),
+            frames: Receives::new(Lane::Frame, Shape::new(Lane::Frame, geometry, rings)),
+            segments: Receives::new(Lane::Bulk, segment_shape),
+            segment_shape,
+            mode: Mode::SEGMENTS,
+            place: 0,
+            wish: (Mode::SEGMENTS, 0),
+            told_to_drain: 0,
+            owes_receive: false,
             key,
             frames_read: 0,
             torn: false,
             peer_sent: [0; 2],
             pending: VecDeque::with_capacity(geometry.frames.ring),
-            unreleased: VecDeque::with_capacity(geometry.frames.ring),
+            packed: VecDeque::with_capacity(PACKED_UNITS),
+            unreleased: VecDeque::with_capacity(geometry.frames.ring + PACKED_UNITS),
             run: [0; 2],
             owed: false,
             urgent: false,
         }
     }
 
+    #[inline]
     pub fn on_completed(&mut self, counts: [usize; 2]) -> Result<(), String> {
         for (lane, count) in [&mut self.frames, &mut self.segments]
             .into_iter()
@@ -70,12 +92,14 @@ impl Inbound {
     }
 
     /// Reads on to the next trailer, if one has arrived, and returns its flow-control update.
+    #[inline]
     pub fn read_frames(&mut self, closing: bool) -> Result<Option<FlowControl>, String> {
         while self.frames_read < self.frames.arrived {
             let position = self.frames_read;
             self.frames_read += 1;
             // SAFETY: the frame has arrived, and is not posted again before it is claimed.
-            match unsafe { Trailer::read(self.frames.ring.unit(position), self.key) }? {
+            match unsafe { Trailer::read(Trailer::of_frame(self.frames.unit(position)), self.key) }?
+            {
                 Some(trailer) if trailer.sent[0] >= self.peer_sent[0] => {
                     self.on_trailer(trailer, position, closing)?;
                     return Ok(Some(trailer.flow_control));
@@ -94,18 +118,19 @@ impl Inbound {
     fn on_trailer(&mut self, trailer: Trailer, position: u64, closing: bool) -> Result<(), String> {
         let is_message = trailer.kind == Kind::Message;
         let body_frames = u64::from(trailer.body_frames);
-        let segment_bytes = self.segments.ring.unit_bytes * usize::from(trailer.uses_bulk);
+        let segment_bytes = self.segment_shape.unit_bytes * usize::from(trailer.uses_bulk);
         let cut = match is_message {
             true => Cut::of(trailer.len, segment_bytes),
             false => Cut::default(),
         };
-        if (is_message && cut.body_frames as u64 != body_frames)
-            || trailer.sent.iter().any(|&count| count > u64::MAX / 2)
-            || trailer.sequence > trailer.sent[0]
-        {
+        if (is_message && cut.body_frames as u64 != body_frames) || !trailer.counts_add_up() {
             return Err("the peer sent a frame whose counts do not add up".into());
         }
         self.peer_sent = [trailer.sent[0] + 1, trailer.sent[1]];
+        self.on_wish(&trailer)?;
+        if trailer.kind == Kind::Probe {
+            self.on_probe(trailer.sent[1]);
+        }
         let aligned = self.frames.align(trailer.sent[0], position);
         let whole = body_frames == 0
             || (aligned && !self.torn && position - self.frames.claimed == body_frames);
@@ -115,7 +140,7 @@ impl Inbound {
         if interrupts && whole {
             // Moving the body up over this frame keeps the message in one run.
             for from in (self.frames.claimed..position).rev() {
-                let ring = self.frames.ring;
+                let ring = self.frames.shape.ring;
                 // SAFETY: both frames have arrived, and belong to no message yet.
                 unsafe {
                     ptr::copy_nonoverlapping(ring.unit(from), ring.unit(from + 1), FRAME_BYTES)
@@ -140,36 +165,31 @@ impl Inbound {
 
     /// Describes the oldest message, passing over any that will never be whole. Returns `None` if
     /// it is not all here yet.
+    ///
+    /// The lanes keep no order between them. So a gap in the sequence numbers is a loss only once
+    /// the other lane has brought all that was sent on it before.
     #[inline]
     pub fn next_message(&mut self, arrival: &mut Arrival) -> Option<()> {
-        while let Some(Pending { trailer, cut, .. }) = self.pending.front() {
-            let count = cut.segments as u64;
-            let segments_whole =
-                count == 0 || self.claim_segments(count, trailer.sent[1], trailer.sentinel)?;
-            let message = self.pending.front()?;
-            let (trailer, first_segment) = (&message.trailer, self.segments.claimed);
-            let first_segment = first_segment.saturating_sub(count);
-            let arrived = trailer.kind == Kind::Message
-                && message.frames_whole
-                && segments_whole
-                && self.assemble(message, first_segment, arrival);
-
-            let next = trailer.sequence + 1;
-            let start = if trailer.kind == Kind::Message && !arrived {
-                next
-            } else if trailer.sequence == self.run[1] {
-                self.run[0]
-            } else {
-                trailer.sequence
-            };
-            self.urgent |= trailer.urgent || start != self.run[0];
-            self.owed = true;
-            self.run = [start, next];
-            let first = [message.first_frame, first_segment];
-            self.pending.pop_front();
-            if arrived {
-                self.unreleased.push_back(first);
-                return Some(());
+        loop {
+            let framed = self.pending.front().map(|message| message.trailer.sequence);
+            match self.packed.front().copied() {
+                Some(message) if framed.is_none_or(|framed| message.sequence < framed) => {
+                    let frames_are_behind = self.frames.is_behind(message.frames_before);
+                    if message.sequence > self.run[1] && frames_are_behind {
+                        return None;
+                    }
+                    self.packed.pop_front();
+                    if message.sequence >= self.run[1] {
+                        self.deliver_packed(message, arrival);
+                        return Some(());
+                    }
+                }
+                _ if framed.is_some() => {
+                    if self.next_framed(arrival)? {
+                        return Some(());
+                    }
+                }
+                _ => break,
             }
         }
         // With no message pending, segments up to a probe segment that a trailer has counted are nobody's.
@@ -177,6 +197,50 @@ impl Inbound {
             self.claim_probe_segments(self.peer_sent[1]);
         }
         None
+    }
+
+    /// Settles the oldest trailer of the frame lane, and says whether it ends a whole message.
+    #[inline]
+    fn next_framed(&mut self, arrival: &mut Arrival) -> Option<bool> {
+        let Pending { trailer, cut, .. } = self.pending.front()?;
+        let (count, sequence, urgent) = (cut.segments as u64, trailer.sequence, trailer.urgent);
+        if sequence > self.run[1] && self.may_bring_packed(trailer.sent[1]) {
+            return None;
+        }
+        let segments_whole =
+            count == 0 || self.claim_segments(count, trailer.sent[1], trailer.sentinel)?;
+        let message = self.pending.front()?;
+        let [first_frame, first_segment] = self.first_undelivered();
+        let first_segment = first_segment.saturating_sub(count);
+        let is_message = message.trailer.kind == Kind::Message;
+        let arrived = is_message
+            && sequence >= self.run[1]
+            && message.frames_whole
+            && segments_whole
+            && self.assemble(message, first_segment, arrival);
+        self.pending.pop_front();
+        if sequence >= self.run[1] {
+            self.extend_run(sequence, arrived || !is_message, urgent);
+        }
+        if arrived {
+            self.unreleased.push_back([first_frame, first_segment]);
+        }
+        Some(arrived)
+    }
+
+    /// Notes what became of a sequence number, for the next acknowledgement.
+    #[inline]
+    fn extend_run(&mut self, sequence: u64, arrived: bool, urgent: bool) {
+        let start = if !arrived {
+            sequence + 1
+        } else if sequence == self.run[1] {
+            self.run[0]
+        } else {
+            sequence
+        };
+        self.urgent |= urgent || start != self.run[0];
+        self.owed = true;
+        self.run = [start, sequence + 1];
     }
 
     /// Looks for a message's `count` segments, with which the peer had sent `end`. Says whether
@@ -229,13 +293,22 @@ impl Inbound {
             return false;
         }
 
-        let inline = (self.frames.ring.unit(last_frame), cut.inline_bytes);
-        let mut body = self.frames.ring.runs(message.first_frame, body_frames);
+        if body_frames + segments == 0 {
+            let start = self.frames.unit(last_frame);
+            *arrival = Arrival::whole(trailer.header, start, trailer.len);
+            return true;
+        }
+        let inline = (self.frames.unit(last_frame), cut.inline_bytes);
+        let mut body = self
+            .frames
+            .shape
+            .ring
+            .runs(message.first_frame, body_frames);
         body[0] = (
             body[0].0.wrapping_add(cut.skip_bytes),
             body[0].1 - cut.skip_bytes,
         );
-        let bulk = self.segments.ring.runs(first_segment, segments);
+        let bulk = self.segment_shape.ring.runs(first_segment, segments);
         (arrival.header, arrival.len) = (trailer.header, trailer.len);
         arrival.pieces = [Piece::EMPTY; MAX_PIECES];
         let (mut used, mut left) = (0, trailer.len);
@@ -261,26 +334,42 @@ impl Inbound {
     /// While closing: forgets messages, but still learns of losses.
     pub fn discard(&mut self) {
         self.pending.clear();
+        self.packed.clear();
         self.claim_probe_segments(u64::MAX);
         self.segments.claimed = self.segments.arrived;
     }
 
+    /// By lane, the first position that a message which is yet to be polled may need.
+    #[inline]
+    fn first_undelivered(&self) -> [u64; 2] {
+        [
+            (self.pending.front()).map_or(self.frames.claimed, |message| message.first_frame),
+            (self.packed.front()).map_or(self.segments.claimed, |message| message.position),
+        ]
+    }
+
     /// By lane, the first position that is still needed.
+    #[inline]
     fn needed(&self) -> [u64; 2] {
-        self.unreleased.front().copied().unwrap_or_else(|| {
-            let pending = self.pending.front().map(|message| message.first_frame);
-            [
-                pending.unwrap_or(self.frames.claimed),
-                self.segments.claimed,
-            ]
-        })
+        (self.unreleased.front().copied()).unwrap_or_else(|| self.first_undelivered())
     }
 
     /// Posts free units again: all of them, or only if they make a batch.
+    #[inline]
     pub fn repost(&mut self, queues: &mut impl Queues, all: bool) -> Result<(), String> {
         let needed = self.needed();
         self.frames.repost(queues, needed[0], all)?;
-        self.segments.repost(queues, needed[1], all)
+        match self.is_changing() {
+            true => self.change_mode(queues, needed[1]),
+            false => self.segments.repost(queues, needed[1], all),
+        }
+    }
+
+    /// Whether receives must be posted now, or the peer would run short before an idle poll.
+    #[inline]
+    pub fn is_overdue(&self) -> bool {
+        let posted = self.segments.posted - self.segments.arrived;
+        self.mode.is_packed() && 2 * posted <= self.segments.shape.window || self.is_changing()
     }
 
     pub fn crowded(&self) -> bool {
@@ -289,20 +378,29 @@ impl Inbound {
         })
     }
 
+    #[inline]
     pub fn flow_control(&self) -> FlowControl {
         FlowControl {
             limits: [self.frames.limit(), self.segments.limit()],
+            mode: self.mode,
+            to_drain: self.to_drain(),
             run: self.run,
             closing: false,
         }
     }
 
     /// Notes that the flow-control update went out.
+    #[inline]
     pub fn told(&mut self) {
         for lane in [&mut self.frames, &mut self.segments] {
             lane.told = lane.told.max(lane.limit());
         }
-        (self.owed, self.urgent) = (false, false);
+        (self.owed, self.urgent, self.told_to_drain) = (false, false, self.to_drain());
+    }
+
+    /// Has the next trailer go without waiting for a message.
+    pub fn urge(&mut self) {
+        self.urgent = true;
     }
 
     /// Makes whatever is owed urgent. Credit for notices is not owed, or two ends that flush would
@@ -312,6 +410,7 @@ impl Inbound {
     }
 
     /// Whether the peer may be waiting for a flow-control update.
+    #[inline]
     pub fn pressing(&self) -> bool {
         self.urgent || self.frames.peer_is_short() || self.segments.peer_is_short()
     }

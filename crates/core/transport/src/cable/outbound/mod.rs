@@ -1,20 +1,24 @@
 //! The sending half of a cable: spends credit, and never overfills a queue.
 
+mod packed;
+
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use boltmesh_engine::link::{AckRange, MAX_MESSAGE_BYTES, Payload, RawHeader, Remaining};
 
+use super::choice::Choice;
 use super::geometry::{CLOSING_CREDIT, RESERVED_SEGMENTS, Rings, TRAILERS};
 use super::memory::Ring;
 use super::pool::Slot;
 use super::unacked::Unacked;
-use super::wire::{Cut, FlowControl, Kind, Trailer, fold, probe_segment_word};
+use super::wire::{Cut, FlowControl, Kind, Mode, Trailer, fold, probe_segment_word};
 use super::{Depths, FRAME_BYTES, Geometry, Lane, MAX_CHAIN, Queues, SendPool};
 
 /// One lane's sends, counted since the connection was made.
 struct Sends {
     lane: Lane,
+    unit_bytes: usize,
     depths: Depths,
     posted: u64,
     completed: u64,
@@ -56,7 +60,7 @@ impl Sends {
         self.posted += count as u64;
         // SAFETY: units are slots, trailers, blanks or the probe segment, none of which is written again
         // before `completed` has passed it.
-        unsafe { queues.post_sends(self.lane, chain) }
+        unsafe { queues.post_sends(self.lane, self.unit_bytes, chain) }
     }
 }
 
@@ -72,8 +76,19 @@ struct Outgoing {
 
 pub(super) struct Outbound {
     frames: Sends,
+    /// The bulk lane's sends, whatever its mode.
     segments: Sends,
     segment_bytes: usize,
+    /// What the peer's receives on the bulk lane are for, and how many it has left to drain.
+    mode: Mode,
+    to_drain: u8,
+    choice: Choice,
+    most_packed_frames: usize,
+    /// The room for trailers in a packed message, and which of them is this cable's.
+    trailers_bytes: usize,
+    place: u8,
+    /// A packed message that is ready to be posted.
+    packed: Option<*mut u8>,
     reserved_frames: u64,
     burst_frames: usize,
     key: u64,
@@ -102,10 +117,12 @@ impl Outbound {
         pool: Arc<SendPool>,
         key: u64,
     ) -> Result<Self, String> {
-        let sends = |lane: Lane| {
+        let (segment_bytes, (place, share)) = (geometry.segment_bytes.unwrap_or(0), pool.join()?);
+        let sends = |lane: Lane, unit_bytes| {
             let depths = geometry.lanes()[lane as usize];
             Sends {
                 lane,
+                unit_bytes,
                 depths,
                 posted: 0,
                 completed: 0,
@@ -114,13 +131,21 @@ impl Outbound {
             }
         };
         Ok(Self {
-            frames: sends(Lane::Frame),
-            segments: sends(Lane::Bulk),
-            segment_bytes: geometry.segment_bytes.unwrap_or(0),
+            frames: sends(Lane::Frame, FRAME_BYTES),
+            segments: sends(Lane::Bulk, segment_bytes),
+            segment_bytes,
+            mode: Mode::SEGMENTS,
+            to_drain: 0,
+            choice: Choice::new(geometry.segments.receives * segment_bytes / FRAME_BYTES),
+            most_packed_frames: (pool.trailers_bytes())
+                .map_or(0, |_| geometry.most_packed_frames()),
+            trailers_bytes: pool.trailers_bytes().unwrap_or(FRAME_BYTES),
+            place: place as u8,
+            packed: None,
             reserved_frames: geometry.reserved_frames(),
             burst_frames: geometry.burst_frames() as usize,
             key,
-            unacked: Unacked::new(pool)?,
+            unacked: Unacked::new(pool, share),
             outgoing: None,
             next_sequence: 0,
             delivered: 0,
@@ -140,40 +165,71 @@ impl Outbound {
     /// that bulk credit which a loss has swallowed stops nothing.
     fn cut(&self, len: usize) -> Cut {
         let cut = Cut::of(len, self.segment_bytes);
-        if cut.segments <= self.segments.room(RESERVED_SEGMENTS) {
+        if cut.segments == 0
+            || cut.segments <= self.segments.room(RESERVED_SEGMENTS) && !self.mode.is_packed()
+        {
             cut
         } else {
             Cut::of(len, 0)
         }
     }
 
+    #[inline]
     pub fn reserve(&self, len: usize) -> Option<NonNull<u8>> {
-        if len > MAX_MESSAGE_BYTES || self.outgoing.is_some() || !self.unacked.has_room(len) {
-            return None;
-        }
-        let frames = (self.cut(len).body_frames + 1).min(self.burst_frames);
-        let fits = frames <= self.frames.room(self.reserved_frames) && self.trailer_is_free();
+        let fits = len <= MAX_MESSAGE_BYTES
+            && !self.is_part_way()
+            && self.unacked.has_room(len)
+            && (self.can_pack(len) || self.has_frames_for(len));
         fits.then(|| NonNull::new(self.unacked.pool.stage(len)))?
+    }
+
+    fn has_frames_for(&self, len: usize) -> bool {
+        let frames = (self.cut(len).body_frames + 1).min(self.burst_frames);
+        frames <= self.frames.room(self.reserved_frames) && self.trailer_is_free()
     }
 
     /// Takes a message, for `push` to post.
     ///
     /// # Safety
     /// Room for the payload is reserved, and it is readable.
-    pub unsafe fn accept(&mut self, header: &RawHeader, payload: Payload) {
+    #[inline]
+    pub unsafe fn accept(
+        &mut self,
+        header: &RawHeader,
+        payload: Payload,
+        flow_control: FlowControl,
+    ) {
+        // SAFETY: passed on to the caller.
+        let slot = unsafe { self.unacked.add(header, payload) };
+        self.vote(slot.len);
+        if self.can_pack(slot.len) {
+            return self.pack(header, slot, flow_control);
+        }
         self.outgoing = Some(Outgoing {
             header: *header,
-            // SAFETY: passed on to the caller.
-            slot: unsafe { self.unacked.add(header, payload) },
-            cut: self.cut(payload.len),
+            slot,
+            cut: self.cut(slot.len),
             segments_posted: false,
             body_posted: 0,
         });
     }
 
-    /// Posts as much of the outgoing message as there is room for, which is normally all of it.
+    /// Posts as much of the accepted message as there is room for, which is normally all of it.
     /// Says whether its trailer, and so the flow-control update, went out.
+    #[inline]
     pub fn push(
+        &mut self,
+        queues: &mut impl Queues,
+        flow_control: impl FnOnce() -> FlowControl,
+    ) -> Result<bool, String> {
+        match self.packed.take() {
+            Some(unit) => self.post_packed(queues, unit).map(|()| true),
+            None if self.outgoing.is_some() => self.push_frames(queues, flow_control()),
+            None => Ok(false),
+        }
+    }
+
+    fn push_frames(
         &mut self,
         queues: &mut impl Queues,
         flow_control: FlowControl,
@@ -182,7 +238,7 @@ impl Outbound {
             return Ok(false);
         };
         let (Outgoing { cut, slot, .. }, segment_bytes) = (message, self.segment_bytes);
-        let bulk = (self.unacked.pool.end(slot)).wrapping_sub(cut.segments * segment_bytes);
+        let bulk = slot.end.wrapping_sub(cut.segments * segment_bytes);
         let body = bulk.wrapping_sub(cut.body_frames * FRAME_BYTES);
         let segment = |index: usize| bulk.wrapping_add(index * segment_bytes);
         let frame = |index: usize| body.wrapping_add(index * FRAME_BYTES);
@@ -217,12 +273,9 @@ impl Outbound {
             digest: words.fold(0, fold),
             ..self.notice(flow_control)
         };
-        let (payload, inline) = (
-            self.unacked.pool.payload(slot),
-            self.trailers.unit(self.trailers_used),
-        );
+        let inline = self.trailers.unit(self.trailers_used);
         // SAFETY: the trailer's frame is free, and the inline bytes are inside the slot.
-        unsafe { ptr::copy_nonoverlapping(payload, inline, cut.inline_bytes) };
+        unsafe { ptr::copy_nonoverlapping(slot.payload(), inline, cut.inline_bytes) };
         self.outgoing = None;
         self.post_trailer(queues, trailer, left, |at| frame(first + at))?;
         let sends = [self.frames.posted, self.segments.posted];
@@ -276,7 +329,7 @@ impl Outbound {
     pub fn fill_to(&mut self, remaining: Remaining) {
         self.filling = true;
         self.frames.raise_limit(remaining[0]);
-        self.segments.raise_limit(remaining[1]);
+        self.raise_bulk_limit(remaining[1], Mode(remaining[2] as u8));
     }
 
     pub fn is_peer_closing(&self) -> bool {
@@ -318,9 +371,12 @@ impl Outbound {
         self.filling && done(&self.frames) && done(&self.segments)
     }
 
+    #[inline]
     fn notice(&self, flow_control: FlowControl) -> Trailer {
         Trailer {
             body_frames: self.outgoing.map_or(0, |message| message.body_posted as u8),
+            wish: self.choice.wish,
+            place: self.place,
             sequence: self.next_sequence,
             flow_control,
             ..Trailer::default()
@@ -342,7 +398,7 @@ impl Outbound {
         trailer.sent = [self.frames.posted + count as u64, self.segments.posted];
         let last = self.trailers.unit(self.trailers_used);
         // SAFETY: the frame is in the arena, and its previous send has completed.
-        unsafe { trailer.write(last, self.key) };
+        unsafe { trailer.write(Trailer::of_frame(last), self.key) };
         self.trailer_busy_until[self.trailers_used as usize % TRAILERS] = trailer.sent[0] + 1;
         self.trailers_used += 1;
         self.next_sequence += u64::from(trailer.kind != Kind::Notice);
@@ -361,11 +417,13 @@ impl Outbound {
         queues: &mut impl Queues,
         blanks: usize,
     ) -> Result<(), String> {
-        let (blank, probe_segment) = (self.blank, self.blank.wrapping_add(FRAME_BYTES));
+        let (blank, end) = (
+            self.blank,
+            self.blank.wrapping_add(FRAME_BYTES + self.segment_bytes),
+        );
+        let probe_segment = end.wrapping_sub(self.segments.unit_bytes);
         let index = self.segments.posted + blanks as u64;
-        let word = probe_segment
-            .wrapping_add(self.segment_bytes - 8)
-            .cast::<u64>();
+        let word = end.cast::<u64>().wrapping_sub(1);
         // SAFETY: only probe segments include this word of the arena, and the last one has completed.
         unsafe { word.write(probe_segment_word(index, self.key)) };
         self.probe_segment_busy_until = index + 1;
@@ -373,6 +431,7 @@ impl Outbound {
         self.segments.post(queues, blanks + 1, unit)
     }
 
+    #[inline]
     pub fn on_completed(&mut self, counts: [usize; 2]) -> Result<(), String> {
         for (sends, count) in [&mut self.frames, &mut self.segments]
             .into_iter()
@@ -383,14 +442,22 @@ impl Outbound {
             }
             sends.completed += count as u64;
         }
+        // The first trailer frames are the ones that are still in the cache.
+        if self.frames.completed == self.frames.posted {
+            self.trailers_used = 0;
+        }
         Ok(())
     }
 
+    #[inline]
     pub fn on_flow_control(&mut self, flow_control: &FlowControl) {
         self.is_peer_closing |= flow_control.closing;
         self.acknowledge(flow_control.run, true);
         self.frames.raise_limit(flow_control.limits[0]);
-        self.segments.raise_limit(flow_control.limits[1]);
+        self.raise_bulk_limit(flow_control.limits[1], flow_control.mode);
+        if flow_control.mode == self.mode {
+            self.to_drain = flow_control.to_drain;
+        }
     }
 
     /// An ack range brings no credit. So while credit is lacking it does not show that the cable works:
@@ -400,6 +467,7 @@ impl Outbound {
     }
 
     /// Takes a run as an acknowledgement, unless it is one that the peer cannot have seen.
+    #[inline]
     fn acknowledge(&mut self, run: AckRange, is_progress: bool) {
         if run[0] <= run[1] && run[1] <= self.next_sequence {
             if is_progress {
@@ -409,6 +477,7 @@ impl Outbound {
         }
     }
 
+    #[inline]
     pub fn free_slots(&mut self) {
         (self.unacked).free_slots([self.frames.completed, self.segments.completed]);
     }
