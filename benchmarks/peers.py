@@ -98,7 +98,7 @@ def boltmesh_run(link: str, ranks: int, *options: str) -> list[str]:
 
 def entrants(client: str, link: str, ranks: int) -> Iterator[Entrant]:
     """Every peer that `client` ("c" or "python") can drive over `link`, at every setting."""
-    crowded = ranks > CORES
+    oversubscribed = ranks > CORES
     chain = [sys.executable, str(HERE / "chain.py")]
 
     def launched(peer: str, setting: str, launcher: list[str], library: Path) -> Entrant:
@@ -111,11 +111,11 @@ def entrants(client: str, link: str, ranks: int) -> Iterator[Entrant]:
     yield launched("checksum", "default", boltmesh_run(link, ranks, "--checksum"), BOLTMESH)
 
     for setting, words in OPEN_MPI_SETTINGS.get(link, {}).items():
-        words += f" mpi_yield_when_idle={int(crowded)}"
+        words += f" mpi_yield_when_idle={int(oversubscribed)}"
         run = ["env", *(f"OMPI_MCA_{word}" for word in words.split())]
         run += [str(CACHE / "openmpi/bin/mpirun"), "--allow-run-as-root", "--oversubscribe"]
         # MLX has threads of its own, which one core would hold back.
-        bind = "none" if crowded or MACOS or client == "python" else "hwthread"
+        bind = "none" if oversubscribed or MACOS or client == "python" else "hwthread"
         run += ["--bind-to", bind, "-n", str(ranks)]
         yield launched("openmpi", setting, run, OPEN_MPI)
 
@@ -126,7 +126,14 @@ def entrants(client: str, link: str, ranks: int) -> Iterator[Entrant]:
 
     for setting, words in MPICH_SETTINGS.get(link, {}).items():
         run = ["env", *words.split(), str(CACHE / "mpich/bin/mpiexec"), "-launcher", "fork"]
-        run += ["-iface", LOOPBACK, "-bind-to", "none" if crowded else "hwthread", "-n", str(ranks)]
+        run += [
+            "-iface",
+            LOOPBACK,
+            "-bind-to",
+            "none" if oversubscribed else "hwthread",
+            "-n",
+            str(ranks),
+        ]
         if not (MACOS and setting == "ucx"):
             yield launched("mpich", setting, run, MPICH)
     if link == "tcp":

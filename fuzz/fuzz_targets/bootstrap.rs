@@ -22,7 +22,7 @@ use boltmesh_bootstrap::BootstrapError;
 use handshake::{Answer, Key};
 use message::{MAX_REQUEST_BYTES, Notice, Reached, Reply, Request, encode};
 
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
+const REPLY_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 
 /// A message is refused, or is no larger than what came.
 fn decode<T: serde::Serialize + serde::de::DeserializeOwned>(bytes: &[u8]) {

@@ -34,7 +34,7 @@ pub(crate) enum Stage {
 pub(crate) struct Job {
     engine: Mutex<Engine>,
     /// Told whenever the control thread has fed the engine.
-    pub news: Condvar,
+    pub changed: Condvar,
     /// Set by callers and cleared by the control thread, which steps when they do not.
     pub stepped: AtomicBool,
     pub close_wanted: AtomicBool,
@@ -69,7 +69,7 @@ impl Job {
         let job = Self {
             close_limit: engine.close_limit() + Duration::from_secs(2),
             engine: Mutex::new(engine),
-            news: Condvar::new(),
+            changed: Condvar::new(),
             stepped: AtomicBool::new(false),
             close_wanted: AtomicBool::new(false),
             manner,
@@ -295,7 +295,7 @@ impl Job {
         engine.set_finishing(finishing);
         while (engine.has_output() || !engine.is_settled()) && engine.ending().is_none() {
             self.wake();
-            if self.news.wait_until(&mut engine, until).timed_out() {
+            if self.changed.wait_until(&mut engine, until).timed_out() {
                 break;
             }
         }

@@ -292,7 +292,7 @@ impl Notes<'_> {
             if let Some(ending) = engine.ending() {
                 return Err(ending.diagnostic.clone());
             }
-            self.job.news.wait(&mut engine);
+            self.job.changed.wait(&mut engine);
         }
     }
 

@@ -23,7 +23,7 @@ const NAP_EVERY: Duration = Duration::from_millis(5);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Manner {
     /// At once: the awaited rank may need this very core.
-    Crowded,
+    Oversubscribed,
     /// After a short spin.
     Yielding,
     /// Not until it sleeps.
@@ -35,7 +35,7 @@ impl Manner {
     /// priority for up to a quantum, which is longer than the whole spin.
     pub fn of(ranks: usize, cores: usize) -> Self {
         if ranks > cores {
-            Self::Crowded
+            Self::Oversubscribed
         } else if cfg!(target_vendor = "apple") {
             Self::Spinning
         } else {
@@ -45,7 +45,7 @@ impl Manner {
 
     #[inline]
     pub fn first_polls(self) -> u32 {
-        if self == Self::Crowded {
+        if self == Self::Oversubscribed {
             0
         } else {
             FIRST_POLLS
@@ -85,7 +85,7 @@ impl Backoff {
         if moved {
             *self = Self::new(self.manner);
         }
-        if self.spins < SPINS && self.manner != Manner::Crowded {
+        if self.spins < SPINS && self.manner != Manner::Oversubscribed {
             self.spins += 1;
             return Pause::None;
         }
@@ -104,7 +104,7 @@ impl Backoff {
                 WAITED_LONG_UNTIL.set(Some(now + sleep));
             }
             Pause::Sleep(sleep)
-        } else if self.manner == Manner::Crowded
+        } else if self.manner == Manner::Oversubscribed
             || self.manner == Manner::Yielding && waited >= SPIN_FOR
         {
             Pause::Yield
@@ -122,7 +122,7 @@ fn follows_long_wait(since: Instant) -> bool {
 /// Lets other threads run. If one then keeps the core for a whole spin, it may be the awaited rank,
 /// beside an idle core. A scheduler is slow to part two threads that yield, but moves a sleeper.
 pub(crate) fn give_way(manner: Manner) {
-    if manner == Manner::Crowded {
+    if manner == Manner::Oversubscribed {
         return thread::yield_now();
     }
     let before = Instant::now();
@@ -164,7 +164,7 @@ mod tests {
         let sleep = || Pause::Sleep(Duration::from_micros(100));
         for (manner, expected) in [
             (
-                Manner::Crowded,
+                Manner::Oversubscribed,
                 [Pause::Yield, Pause::Yield, Pause::Yield, sleep()],
             ),
             (
@@ -185,7 +185,7 @@ mod tests {
             });
             assert_eq!(pauses, expected, "{manner:?}");
         }
-        assert_eq!(Manner::of(3, 2), Manner::Crowded);
+        assert_eq!(Manner::of(3, 2), Manner::Oversubscribed);
         assert_eq!(
             Manner::of(2, 2) == Manner::Spinning,
             cfg!(target_os = "macos")

@@ -57,8 +57,8 @@ def _read_and_prove(current: Round, survey: Survey, grid: Grid, name: str) -> bo
         mine = [block for owner, block in provers.values() if owner == grid.rank]
         return {block.kind: survey.prove(block, model) for block in mine}
 
-    for verdicts in grid.agree(f"cannot read {name}", work, _ADVICE, once=False):
-        survey.proved.update(verdicts)
+    for proofs in grid.agree(f"cannot read {name}", work, _ADVICE, once=False):
+        survey.proved.update(proofs)
     return any(survey.proved[kind] != survey.guess(block) for kind, (_, block) in provers.items())
 
 

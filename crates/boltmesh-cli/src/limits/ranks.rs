@@ -49,7 +49,7 @@ impl Ranks {
                 reports,
                 process,
                 unread: VecDeque::new(),
-                patience: 2 * cluster.timeout + SLACK,
+                timeout: 2 * cluster.timeout + SLACK,
                 lost: None,
             }
         };
@@ -103,7 +103,7 @@ struct Rank {
     process: connection::Process,
     /// The agent's output.
     unread: VecDeque<u8>,
-    patience: Duration,
+    timeout: Duration,
     /// Why it answers no more.
     lost: Option<String>,
 }
@@ -123,10 +123,10 @@ impl Rank {
                     Err(error) => self.lost = Some(format!("its answer cannot be read ({error})")),
                 }
             } else {
-                let silent = |_| format!("no answer within {} s", self.patience.as_secs());
+                let silent = |_| format!("no answer within {} s", self.timeout.as_secs());
                 let report = self
                     .reports
-                    .recv_timeout(self.patience)
+                    .recv_timeout(self.timeout)
                     .map_err(silent)
                     .flatten();
                 self.lost = report.and_then(|report| self.take(report)).err();

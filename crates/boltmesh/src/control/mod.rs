@@ -55,7 +55,7 @@ pub(crate) fn spawn(
             // Callers must not wait for a thread that has gone; the other ranks see it as a death.
             let next = "report this as a bug in boltmesh, with the message above";
             job.lock().abort("hit an internal error", next);
-            job.news.notify_all();
+            job.changed.notify_all();
         }
         drop(listener);
         if print_stats {
@@ -130,7 +130,7 @@ impl Thread {
             if wake {
                 job.progress.wake(&job);
             }
-            job.news.notify_all();
+            job.changed.notify_all();
             for warning in warnings {
                 say(&format!("warning: {warning}"));
             }

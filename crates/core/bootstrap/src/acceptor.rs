@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use socket2::SockRef;
 
-use crate::PATIENCE;
+use crate::REPLY_TIMEOUT;
 use crate::handshake::{Answer, Failure, Key, WIRE_VERSION};
 use crate::message::{Reply, Request};
 use crate::wire::{self, Wire};
@@ -90,7 +90,8 @@ impl Acceptor {
                 match SockRef::from(listener).accept() {
                     Ok((socket, _)) => {
                         let caller = Wire::new(socket.into()).map(Answer::new);
-                        self.callers.extend(caller.map(|c| (c, now + PATIENCE)));
+                        self.callers
+                            .extend(caller.map(|c| (c, now + REPLY_TIMEOUT)));
                     }
                     Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                     // A caller that has already left; macOS may call that invalid.
@@ -118,7 +119,7 @@ impl Acceptor {
             if self.leaving.len() == MAX_LEAVING {
                 self.leaving.remove(0);
             }
-            self.leaving.push((wire, Instant::now() + PATIENCE));
+            self.leaving.push((wire, Instant::now() + REPLY_TIMEOUT));
         }
     }
 

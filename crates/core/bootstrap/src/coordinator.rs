@@ -16,7 +16,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// The time that an attempt gets even when the deadline is nearer.
 const LAST_CHANCE: Duration = Duration::from_millis(250);
 /// Time for the user to answer macOS's question about the local network.
-const PRIVACY_PATIENCE: Duration = Duration::from_secs(20);
+const PRIVACY_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Makes a request, given the connection that it will go on.
 type MakeRequest<'a> = dyn FnMut(&TcpStream) -> io::Result<Request> + 'a;
@@ -154,7 +154,7 @@ impl Coordinator {
             match self.call(deadline, &mut request) {
                 Err(Failure::Io(error))
                     if Instant::now() < deadline
-                        && !(denied_by_macos(&error) && start.elapsed() > PRIVACY_PATIENCE) =>
+                        && !(denied_by_macos(&error) && start.elapsed() > PRIVACY_TIMEOUT) =>
                 {
                     let pause_ms = (start.elapsed().as_millis() / 16).clamp(1, 100);
                     thread::sleep(Duration::from_millis(pause_ms as u64));

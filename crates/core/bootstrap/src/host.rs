@@ -15,10 +15,10 @@ use crate::handshake::Answer;
 use crate::listener::{Listener, already_running};
 use crate::message::{Caller, Claim, JobId, Lane, Notice, Reached, Reply, Request, plain_host};
 use crate::wire::{Wire, malformed};
-use crate::{BootstrapError, Bootstrapped, GRACE, PATIENCE, Pair, system};
+use crate::{BootstrapError, Bootstrapped, GRACE, Pair, REPLY_TIMEOUT, system};
 
 /// How long a rank may take over one round of calls.
-pub const ROUND_TIMEOUT: Duration = PATIENCE.saturating_mul(2);
+pub const ROUND_TIMEOUT: Duration = REPLY_TIMEOUT.saturating_mul(2);
 
 struct Member {
     claim: Claim,
@@ -76,7 +76,7 @@ fn open(coordinator: &Coordinator, claim: &Claim) -> Result<Acceptor, BootstrapE
             Ok(Request::Join {
                 claim: claim.clone(),
                 listening: stream.local_addr()?,
-                patience_ms: 0,
+                time_left_ms: 0,
             })
         };
         if let Ok((_, Reply::Fault(error))) = coordinator.call(Instant::now() + GRACE, &mut request)
@@ -279,12 +279,12 @@ impl Host {
             Request::Join {
                 mut claim,
                 listening,
-                patience_ms,
+                time_left_ms,
             } => {
                 claim.host = plain_host(&claim.host);
                 let Some(error) = self.objection(&claim) else {
-                    let patience = Duration::from_millis(patience_ms);
-                    let theirs = Instant::now().checked_add(patience);
+                    let time_left = Duration::from_millis(time_left_ms);
+                    let theirs = Instant::now().checked_add(time_left);
                     self.deadline = self.deadline.min(theirs.unwrap_or(self.deadline));
                     let member = Member {
                         claim,

@@ -36,7 +36,7 @@ pub use wire::Wire;
 /// How long a fault is kept on offer for ranks that have not yet arrived.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long a process that is known to be there may take to answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What one rank knows of the job that it is to join.
 #[derive(Clone)]
@@ -220,7 +220,7 @@ pub fn refuse(
 
 /// Asks a running job for what its rank 0 passed to [`Listener::serve`].
 pub fn observe(coordinator: &str, secret: Option<&[u8]>) -> Result<String, BootstrapError> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + REPLY_TIMEOUT;
     let coordinator = Coordinator::find(coordinator, secret, "this command".into(), deadline)?;
     match coordinator.call(deadline, &mut |_| Ok(Request::Observe)) {
         Ok((_, Reply::Status(status))) => Ok(status),

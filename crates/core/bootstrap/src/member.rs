@@ -11,7 +11,7 @@ use crate::handshake::{Call, Failure, Key};
 use crate::host::ROUND_TIMEOUT;
 use crate::message::{Caller, Claim, JobId, Lane, Notice, Reached, Reply, Request, plain_host};
 use crate::wire::{Wire, malformed};
-use crate::{BootstrapError, Bootstrapped, PATIENCE, Pair, system};
+use crate::{BootstrapError, Bootstrapped, Pair, REPLY_TIMEOUT, system};
 
 /// Calls to ranks other than 0 are given up when none of them has advanced for this long.
 const SILENCE: Duration = Duration::from_millis(1500);
@@ -54,7 +54,7 @@ pub fn bootstrap(
     claim: Claim,
     deadline: Instant,
 ) -> Result<Bootstrapped, BootstrapError> {
-    join(coordinator, claim, deadline)?.run(deadline + PATIENCE)
+    join(coordinator, claim, deadline)?.run(deadline + REPLY_TIMEOUT)
 }
 
 fn join(
@@ -67,11 +67,11 @@ fn join(
     let joined = coordinator.call_until(deadline, |stream| {
         let mut local = stream.local_addr()?;
         local.set_port(0);
-        let patience = deadline.saturating_duration_since(Instant::now());
+        let time_left = deadline.saturating_duration_since(Instant::now());
         Ok(Request::Join {
             claim: claim.clone(),
             listening: listener.insert(system::listen(local)?).local_addr()?,
-            patience_ms: patience.as_millis() as u64,
+            time_left_ms: time_left.as_millis() as u64,
         })
     });
     let (control, job) = match joined {
@@ -109,7 +109,7 @@ impl Member {
         loop {
             match self.control.recv().map_err(host_left)? {
                 Some(Notice::Call(targets)) => {
-                    deadline = Instant::now() + ROUND_TIMEOUT + PATIENCE;
+                    deadline = Instant::now() + ROUND_TIMEOUT + REPLY_TIMEOUT;
                     self.start_round(targets).map_err(host_left)?;
                 }
                 Some(Notice::Done(roster, here)) => {
@@ -224,7 +224,7 @@ impl Member {
         }
         // Rank 0 is known to be reachable, and so is a rank that has greeted.
         let hopeful = open.iter().any(|a| a.target.rank == 0 || a.call.greeted());
-        let give_up_at = self.advanced_at + if hopeful { PATIENCE } else { SILENCE };
+        let give_up_at = self.advanced_at + if hopeful { REPLY_TIMEOUT } else { SILENCE };
         if !open.is_empty() && now < give_up_at {
             self.attempts = Some(open);
             return Some(give_up_at);

@@ -43,7 +43,7 @@ pub enum Request {
         claim: Claim,
         listening: SocketAddr,
         /// How much longer this rank waits. Rank 0 gives up first, as it knows who is missing.
-        patience_ms: u64,
+        time_left_ms: u64,
     },
     Connect {
         job: JobId,
@@ -128,7 +128,7 @@ mod tests {
             encode(&Request::Join {
                 claim,
                 listening,
-                patience_ms: 9000,
+                time_left_ms: 9000,
             }),
             encode(&Reply::Fault(BootstrapError::new(3, "why".into(), "what"))),
             encode(&Notice::Call(vec![(0, None), (1, Some(listening))])),

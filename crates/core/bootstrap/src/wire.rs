@@ -63,7 +63,7 @@ impl Wire {
     pub(crate) fn into_stream(mut self) -> io::Result<TcpStream> {
         self.stream.set_nonblocking(false)?;
         if !self.outbox.is_empty() {
-            self.stream.set_write_timeout(Some(crate::PATIENCE))?;
+            self.stream.set_write_timeout(Some(crate::REPLY_TIMEOUT))?;
             self.stream.write_all(self.outbox.make_contiguous())?;
             self.stream.set_write_timeout(None)?;
         }

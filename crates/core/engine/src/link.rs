@@ -107,7 +107,7 @@ pub trait Link: Send {
     ///
     /// It commits to nothing: the caller may walk away. The room and the slot last until the next
     /// `send` of another payload, or `poll`, `release` or `flush`, on any link of this rank. `None`
-    /// ends by itself provided both ends poll, flush, and release whenever they are crowded.
+    /// ends by itself provided both ends poll, flush, and release whenever they are nearly full.
     fn reserve(&mut self, len: usize) -> Option<NonNull<u8>>;
 
     /// Sends a message. The payload's memory is the caller's again on return.
@@ -134,7 +134,7 @@ pub trait Link: Send {
     fn release(&mut self);
 
     /// Whether unreleased messages take so much room that the peer may be unable to send.
-    fn crowded(&self) -> bool;
+    fn is_nearly_full(&self) -> bool;
 
     /// Tells the peer everything that it is owed, such as credit and acknowledgements, without
     /// waiting for a message to carry it. Does nothing if nothing is owed.

@@ -341,7 +341,7 @@ impl Link for TcpLink {
         self.inbox.release();
     }
 
-    fn crowded(&self) -> bool {
+    fn is_nearly_full(&self) -> bool {
         self.inbox.delivered - self.inbox.released > INBOX_BYTES - MAX_FRAME_BYTES
     }
 

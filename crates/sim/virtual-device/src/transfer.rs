@@ -79,7 +79,7 @@ impl QueuePair {
         }
     }
 
-    /// Decides the fate of a send whose turn has come: true if it goes on the wire.
+    /// Decides what becomes of a send whose turn has come: true if it goes on the wire.
     fn launch(&mut self, work: &mut Work) -> bool {
         let (port, settings) = (self.port, self.port.settings());
         let (counters, faults) = (&port.state().counters, &port.state().faults);

@@ -102,7 +102,7 @@ mod named {
     fn the_file_is_private_and_goes_when_the_pipe_closes() {
         use std::os::unix::fs::PermissionsExt;
 
-        let path = std::env::temp_dir().join(format!("boltmesh $janitor {}", std::process::id()));
+        let path = std::env::temp_dir().join(format!("boltmesh $cleanup {}", std::process::id()));
         let mut backing = create(path.clone()).unwrap();
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
         // All that a killed creator does is to close the pipe.

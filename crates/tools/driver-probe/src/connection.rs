@@ -74,7 +74,7 @@ impl Message {
 
 /// What became of a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Delivery {
     Arrived,
     Refused(String),
     SendFailed(u32),
@@ -88,7 +88,7 @@ pub enum Fate {
     Stuck,
 }
 
-impl fmt::Display for Fate {
+impl fmt::Display for Delivery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = |status: &u32| match status {
             1 => "LOC_LEN_ERR".into(),
@@ -140,14 +140,14 @@ pub fn with_proven<T>(
         if let Err(why) = connection.connect(shape, false) {
             return Err(first_failure.unwrap_or(why));
         }
-        let Some((from, fate)) = connection.prove()? else {
+        let Some((from, delivery)) = connection.prove()? else {
             return test(&mut connection);
         };
         *dead += 1;
         let (from, to) = (sides[from].rank, sides[1 - from].rank);
-        first_failure.get_or_insert(format!("a frame from rank {from} to rank {to} {fate}"));
+        first_failure.get_or_insert(format!("a frame from rank {from} to rank {to} {delivery}"));
         // Nothing leaves this port, so another try would only strand another receive.
-        if fate == Fate::Stuck {
+        if delivery == Delivery::Stuck {
             break;
         }
     }
@@ -235,42 +235,42 @@ impl<'a, 'b> Connection<'a, 'b> {
         }
     }
 
-    /// Passes 16 KiB each way as single frames. Returns the sender and fate of one that fails.
-    fn prove(&mut self) -> Outcome<Option<(usize, Fate)>> {
+    /// Passes 16 KiB each way as single frames. Returns the sender and delivery of one that fails.
+    fn prove(&mut self) -> Outcome<Option<(usize, Delivery)>> {
         for (index, from) in [0, 1].repeat(4).into_iter().enumerate() {
             self.seed += 1;
-            let fate = match self.receive(1 - from, FRAME_BYTES)? {
-                Some(why) => Fate::Refused(why),
+            let delivery = match self.receive(1 - from, FRAME_BYTES)? {
+                Some(why) => Delivery::Refused(why),
                 None if index < 2 => self.deliver_first(from)?,
                 None => self.deliver(Message::new(from, FRAME_BYTES))?,
             };
-            if fate != Fate::Arrived {
-                return Ok(Some((from, fate)));
+            if delivery != Delivery::Arrived {
+                return Ok(Some((from, delivery)));
             }
         }
         Ok(None)
     }
 
     /// Sends a side's first frame to a receive that is posted, again while it is lost.
-    pub fn deliver_first(&mut self, from: usize) -> Outcome<Fate> {
+    pub fn deliver_first(&mut self, from: usize) -> Outcome<Delivery> {
         let frame = Message::new(from, FRAME_BYTES);
         for lost in 0..=RESENDS {
-            let fate = match self.send(frame)? {
-                Some(why) => Fate::Refused(why),
+            let delivery = match self.send(frame)? {
+                Some(why) => Delivery::Refused(why),
                 None => self.await_arrival_within(frame, WAITING_POLLS)?,
             };
-            if fate == Fate::Arrived {
+            if delivery == Delivery::Arrived {
                 self.session.early_losses.push(lost);
             }
-            if fate != Fate::Lost {
-                return Ok(fate);
+            if delivery != Delivery::Lost {
+                return Ok(delivery);
             }
         }
-        Ok(Fate::Lost)
+        Ok(Delivery::Lost)
     }
 
     /// Posts a receive for each frame, and then sends. All but the last may complete with an error.
-    pub fn pass_by_frame(&mut self, message: Message) -> Outcome<Fate> {
+    pub fn pass_by_frame(&mut self, message: Message) -> Outcome<Delivery> {
         self.seed += 1;
         for offset in (0..message.bytes).step_by(FRAME_BYTES) {
             let request = Request::Receive {
@@ -279,32 +279,34 @@ impl<'a, 'b> Connection<'a, 'b> {
                 seed: self.seed,
             };
             if let Some(why) = self.post(1 - message.from, request)? {
-                return Ok(Fate::Refused(why));
+                return Ok(Delivery::Refused(why));
             }
         }
         if let Some(why) = self.send(message)? {
-            return Ok(Fate::Refused(why));
+            return Ok(Delivery::Refused(why));
         }
-        let mut fate = self.await_arrival(message)?;
+        let mut delivery = self.await_arrival(message)?;
         while self.progress[1 - message.from].receives_posted > 0 {
-            match fate {
-                Fate::Damaged | Fate::ReceiveFailed(_) => match self.await_arrival(message)? {
-                    Fate::Lost => break,
-                    next => fate = next,
-                },
+            match delivery {
+                Delivery::Damaged | Delivery::ReceiveFailed(_) => {
+                    match self.await_arrival(message)? {
+                        Delivery::Lost => break,
+                        next => delivery = next,
+                    }
+                }
                 _ => break,
             }
         }
-        Ok(fate)
+        Ok(delivery)
     }
 
-    /// Sends two frames to a receive of two, and returns the fate that the receive shows. Single
+    /// Sends two frames to a receive of two, and returns the delivery that the receive shows. Single
     /// frames' receives wait behind it, so the send ends even if each frame takes one.
-    pub fn pass_to_long_receive(&mut self) -> Outcome<Fate> {
+    pub fn pass_to_long_receive(&mut self) -> Outcome<Delivery> {
         let message = Message::new(0, 2 * FRAME_BYTES);
         for bytes in [message.bytes, FRAME_BYTES, FRAME_BYTES] {
             if let Some(why) = self.receive(1, bytes)? {
-                return Ok(Fate::Refused(why));
+                return Ok(Delivery::Refused(why));
             }
         }
         if let Some(why) = self.send(message)? {
@@ -315,7 +317,7 @@ impl<'a, 'b> Connection<'a, 'b> {
         while polls > 0 {
             let (sender, receiver) = (self.poll(0)?, self.poll(1)?);
             if sender.sends_posted == 0 && sender.send_status != 0 {
-                return Ok(Fate::SendFailed(sender.send_status));
+                return Ok(Delivery::SendFailed(sender.send_status));
             }
             if receiver.receives_posted < posted {
                 // A poll takes one completion, so the first seen is the long receive's.
@@ -325,9 +327,9 @@ impl<'a, 'b> Connection<'a, 'b> {
             polls -= 1;
         }
         Ok(match status {
-            None => Fate::Lost,
-            Some(0) => Fate::Arrived,
-            Some(status) => Fate::ReceiveFailed(status),
+            None => Delivery::Lost,
+            Some(0) => Delivery::Arrived,
+            Some(status) => Delivery::ReceiveFailed(status),
         })
     }
 
@@ -363,44 +365,44 @@ impl<'a, 'b> Connection<'a, 'b> {
     }
 
     /// Posts a receive, and then sends.
-    pub fn pass(&mut self, message: Message) -> Outcome<Fate> {
+    pub fn pass(&mut self, message: Message) -> Outcome<Delivery> {
         self.seed += 1;
         match self.receive(1 - message.from, message.bytes)? {
-            Some(why) => Ok(Fate::Refused(why)),
+            Some(why) => Ok(Delivery::Refused(why)),
             None => self.deliver(message),
         }
     }
 
     /// Sends to a receive that is posted.
-    pub fn deliver(&mut self, message: Message) -> Outcome<Fate> {
+    pub fn deliver(&mut self, message: Message) -> Outcome<Delivery> {
         match self.send(message)? {
-            Some(why) => Ok(Fate::Refused(why)),
+            Some(why) => Ok(Delivery::Refused(why)),
             None => self.await_arrival(message),
         }
     }
 
     /// Sends, and posts the receive only if the send is seen to wait for it.
-    pub fn pass_send_first(&mut self, message: Message) -> Outcome<Fate> {
+    pub fn pass_send_first(&mut self, message: Message) -> Outcome<Delivery> {
         self.seed += 1;
         if let Some(why) = self.send(message)? {
-            return Ok(Fate::Refused(why));
+            return Ok(Delivery::Refused(why));
         }
         for _ in 0..WAITING_POLLS {
             match self.poll(message.from)? {
                 Progress {
                     sends_posted: 1.., ..
                 } => {}
-                Progress { send_status: 0, .. } => return Ok(Fate::Unawaited),
-                Progress { send_status, .. } => return Ok(Fate::SendFailed(send_status)),
+                Progress { send_status: 0, .. } => return Ok(Delivery::Unawaited),
+                Progress { send_status, .. } => return Ok(Delivery::SendFailed(send_status)),
             }
         }
         self.collect(message)
     }
 
     /// Posts the receive for a message that has been sent.
-    pub fn collect(&mut self, message: Message) -> Outcome<Fate> {
+    pub fn collect(&mut self, message: Message) -> Outcome<Delivery> {
         match self.receive(1 - message.from, message.bytes)? {
-            Some(why) => Ok(Fate::Refused(why)),
+            Some(why) => Ok(Delivery::Refused(why)),
             None => self.await_arrival(message),
         }
     }
@@ -442,7 +444,7 @@ impl<'a, 'b> Connection<'a, 'b> {
         Ok(self.progress[side])
     }
 
-    fn await_arrival(&mut self, message: Message) -> Outcome<Fate> {
+    fn await_arrival(&mut self, message: Message) -> Outcome<Delivery> {
         self.await_arrival_within(message, usize::MAX)
     }
 
@@ -451,30 +453,30 @@ impl<'a, 'b> Connection<'a, 'b> {
         &mut self,
         Message { from, bytes, .. }: Message,
         mut polls: usize,
-    ) -> Outcome<Fate> {
+    ) -> Outcome<Delivery> {
         let posted = self.progress[1 - from].receives_posted;
-        let mut fate = Fate::Stuck;
+        let mut delivery = Delivery::Stuck;
         for _ in 0..ARRIVAL_POLLS + bytes / BYTES_PER_POLL {
             let sender = self.poll(from)?;
             if sender.sends_posted == 0 && sender.send_status != 0 {
-                return Ok(Fate::SendFailed(sender.send_status));
+                return Ok(Delivery::SendFailed(sender.send_status));
             }
             let receiver = self.poll(1 - from)?;
             if sender.sends_posted > 0 {
                 continue;
             } else if receiver.receives_posted < posted {
                 return Ok(match receiver.receive_status {
-                    0 if receiver.intact => Fate::Arrived,
-                    0 => Fate::Damaged,
-                    status => Fate::ReceiveFailed(status),
+                    0 if receiver.intact => Delivery::Arrived,
+                    0 => Delivery::Damaged,
+                    status => Delivery::ReceiveFailed(status),
                 });
             }
-            (fate, polls) = (Fate::Lost, polls - 1);
+            (delivery, polls) = (Delivery::Lost, polls - 1);
             if polls == 0 {
                 break;
             }
         }
-        Ok(fate)
+        Ok(delivery)
     }
 
     /// Uses up a side's receives. A frame does that to a longer one too, if with an error.

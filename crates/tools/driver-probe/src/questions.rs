@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::connection::{
-    Connection, Fate, Message, Outcome, SHORT_BYTES, Shape, Side, with_proven,
+    Connection, Delivery, Message, Outcome, SHORT_BYTES, Shape, Side, with_proven,
 };
 use crate::machine::{SINGLE_BYTES, stated_region_bytes};
 use crate::protocol::{Process, Reply, Request};
@@ -426,20 +426,20 @@ impl Inquiry<'_, '_> {
         let frame = Message::new(0, FRAME_BYTES);
         self.fresh(Shape::SMALL, |connection| {
             Ok(match connection.pass_send_first(frame)? {
-                Fate::Arrived => settled("waits", "it completed, and arrived intact, once a receive was posted"),
-                Fate::Unawaited if !pursue => settled(
+                Delivery::Arrived => settled("waits", "it completed, and arrived intact, once a receive was posted"),
+                Delivery::Unawaited if !pursue => settled(
                     "does-not-wait",
                     "it completed with none posted; looking for the frame could strand a receive, so only --risky does",
                 ),
-                Fate::Unawaited => match connection.collect(frame)? {
-                    Fate::Arrived => settled("buffered", "it completed at once, and arrived when a receive was posted"),
+                Delivery::Unawaited => match connection.collect(frame)? {
+                    Delivery::Arrived => settled("buffered", "it completed at once, and arrived when a receive was posted"),
                     _ => match connection.deliver(frame)? {
-                        Fate::Arrived => settled("lost", "it never arrived, but the next send did"),
+                        Delivery::Arrived => settled("lost", "it never arrived, but the next send did"),
                         _ => settled("lost-and-dead", "it never arrived, and nor did the next send"),
                     },
                 },
-                fate @ (Fate::SendFailed(_) | Fate::Refused(_)) => settled("fails", format!("it {fate}")),
-                fate => inconclusive(format!("it waited, and with a receive posted it {fate}")),
+                delivery @ (Delivery::SendFailed(_) | Delivery::Refused(_)) => settled("fails", format!("it {delivery}")),
+                delivery => inconclusive(format!("it waited, and with a receive posted it {delivery}")),
             })
         })
     }
@@ -450,27 +450,27 @@ impl Inquiry<'_, '_> {
             return Ok(settled("rejected", format!("in RTR: {why}")));
         }
         Ok(match connection.deliver_first(0)? {
-            Fate::Arrived => settled("accepted", "one posted in RTR got its frame"),
-            fate => inconclusive(format!("one was accepted in RTR, and its frame {fate}")),
+            Delivery::Arrived => settled("accepted", "one posted in RTR got its frame"),
+            delivery => inconclusive(format!("one was accepted in RTR, and its frame {delivery}")),
         })
     }
 
     /// Tries a send that may fail at the sender, which shows without any receive being posted.
     fn doubtful(&mut self, message: Message) -> Outcome<Finding> {
-        let mut fate = self.fresh(Shape::SMALL, |connection| {
+        let mut delivery = self.fresh(Shape::SMALL, |connection| {
             connection.pass_send_first(message)
         })?;
-        if fate == Fate::Unawaited {
-            fate = self.fresh(Shape::SMALL, |connection| connection.pass(message))?;
+        if delivery == Delivery::Unawaited {
+            delivery = self.fresh(Shape::SMALL, |connection| connection.pass(message))?;
         }
-        let answer = if fate == Fate::Arrived {
+        let answer = if delivery == Delivery::Arrived {
             "works"
         } else {
             "fails"
         };
         Ok(settled(
             answer,
-            format!("a send of {} {fate}", size(message.bytes)),
+            format!("a send of {} {delivery}", size(message.bytes)),
         ))
     }
 
@@ -508,36 +508,36 @@ impl Inquiry<'_, '_> {
     }
 
     fn long_receive(&mut self) -> Outcome<Finding> {
-        let fate = self.fresh(Shape::TWO_FRAMES, |connection| {
+        let delivery = self.fresh(Shape::TWO_FRAMES, |connection| {
             connection.pass_to_long_receive()
         })?;
-        Ok(match fate {
-            Fate::Arrived => settled("works", "one of 8 KiB completed"),
-            Fate::Refused(_) | Fate::ReceiveFailed(_) => {
-                settled("fails", format!("one of 8 KiB {fate}"))
+        Ok(match delivery {
+            Delivery::Arrived => settled("works", "one of 8 KiB completed"),
+            Delivery::Refused(_) | Delivery::ReceiveFailed(_) => {
+                settled("fails", format!("one of 8 KiB {delivery}"))
             }
-            _ => inconclusive(format!("its send of 8 KiB {fate}")),
+            _ => inconclusive(format!("its send of 8 KiB {delivery}")),
         })
     }
 
     fn long_send(&mut self) -> Outcome<Finding> {
         let message = Message::new(0, 2 * FRAME_BYTES);
-        let fate = self.fresh(Shape::TWO_FRAMES, |connection| {
+        let delivery = self.fresh(Shape::TWO_FRAMES, |connection| {
             connection.pass_by_frame(message)
         })?;
-        let answer = if fate == Fate::Arrived {
+        let answer = if delivery == Delivery::Arrived {
             "fills-them"
         } else {
             "fails"
         };
         Ok(settled(
             answer,
-            format!("a send of 8 KiB to two receives {fate}"),
+            format!("a send of 8 KiB to two receives {delivery}"),
         ))
     }
 
-    /// Returns the largest size that passed both ways, and the next with its fate.
-    fn climb(&mut self, shape: Shape, order: Order) -> Outcome<(usize, Option<(usize, Fate)>)> {
+    /// Returns the largest size that passed both ways, and the next with its delivery.
+    fn climb(&mut self, shape: Shape, order: Order) -> Outcome<(usize, Option<(usize, Delivery)>)> {
         let advertised_bytes = Some(self.subject.advertised_bytes).filter(|&bytes| bytes > 0);
         self.fresh(shape, |connection| {
             let most_bytes = (connection.message_frames * FRAME_BYTES)
@@ -549,13 +549,13 @@ impl Inquiry<'_, '_> {
                     break;
                 }
                 for message in [0, 1].map(|from| Message::new(from, bytes)) {
-                    let fate = match order {
+                    let delivery = match order {
                         Order::SendFirst => connection.pass_send_first(message)?,
                         Order::ReceiveFirst => connection.pass(message)?,
                         Order::ByFrame => connection.pass_by_frame(message)?,
                     };
-                    if fate != Fate::Arrived {
-                        return Ok((largest, Some((bytes, fate))));
+                    if delivery != Delivery::Arrived {
+                        return Ok((largest, Some((bytes, delivery))));
                     }
                 }
                 largest = bytes;
@@ -600,7 +600,9 @@ impl Inquiry<'_, '_> {
             "fail"
         };
         let finding = match &failure {
-            Some((bytes, fate)) => settled(answer, format!("{passed}; {} {fate}", size(*bytes))),
+            Some((bytes, delivery)) => {
+                settled(answer, format!("{passed}; {} {delivery}", size(*bytes)))
+            }
             None if largest_bytes > DISPUTED_BYTES => settled(answer, passed),
             None => inconclusive(format!("{passed}, and the queues hold no more")),
         };
@@ -630,8 +632,8 @@ impl Inquiry<'_, '_> {
             let after = format!("after {} s", time.as_secs_f64());
             for from in [0, 1] {
                 match connection.pass(Message::new(from, FRAME_BYTES))? {
-                    Fate::Arrived => {}
-                    fate => return Ok(settled("dies", format!("{after}, a frame {fate}"))),
+                    Delivery::Arrived => {}
+                    delivery => return Ok(settled("dies", format!("{after}, a frame {delivery}"))),
                 }
             }
             Ok(settled(

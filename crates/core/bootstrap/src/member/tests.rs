@@ -58,7 +58,7 @@ fn a_pair_connects_if_either_end_can_be_called_and_both_ends_agree() {
         if let (Some(ours), Some(theirs)) = (&meetings[a].peers[b], &meetings[b].peers[a]) {
             let mut got = [0];
             (&ours.data).write_all(&[a as u8]).unwrap();
-            theirs.data.set_read_timeout(Some(PATIENCE)).unwrap();
+            theirs.data.set_read_timeout(Some(REPLY_TIMEOUT)).unwrap();
             (&theirs.data).read_exact(&mut got).unwrap();
             assert_eq!(got, [a as u8]);
         }

@@ -183,7 +183,7 @@ impl Channel {
             if !self.routes.get(route)?.listened {
                 route += 1;
             } else if !self.poll(route, outbox) {
-                self.spill_if_crowded(route);
+                self.spill_if_full(route);
                 route += 1;
             }
         }
@@ -405,14 +405,14 @@ impl Channel {
     pub fn relieve(&mut self, outbox: &mut Outbox) {
         self.poll_all(outbox);
         for route in 0..self.routes.len() {
-            self.spill_if_crowded(route);
+            self.spill_if_full(route);
         }
     }
 
     #[inline]
-    fn spill_if_crowded(&mut self, route: usize) {
+    fn spill_if_full(&mut self, route: usize) {
         let link = self.routes[route].link.as_ref();
-        if link.is_some_and(|link| link.crowded()) {
+        if link.is_some_and(|link| link.is_nearly_full()) {
             self.spill(route);
         }
     }

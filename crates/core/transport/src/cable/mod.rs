@@ -298,8 +298,8 @@ impl<Q: Queues> Link for Cable<Q> {
         }
     }
 
-    fn crowded(&self) -> bool {
-        self.is_open() && self.inbound.crowded()
+    fn is_nearly_full(&self) -> bool {
+        self.is_open() && self.inbound.is_nearly_full()
     }
 
     fn flush(&mut self) {

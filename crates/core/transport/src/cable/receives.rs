@@ -151,7 +151,7 @@ impl Receives {
     }
 
     /// Whether holding on to position `needed` may keep the peer from sending.
-    pub fn is_crowded(&self, needed: u64) -> bool {
+    pub fn is_nearly_full(&self, needed: u64) -> bool {
         needed + self.shape.ring.count < self.arrived + self.shape.low_room
     }
 

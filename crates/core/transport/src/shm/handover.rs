@@ -23,7 +23,7 @@ pub type Token = [u8; 16];
 
 /// Connections that have not yet spoken. Beyond this the oldest is dropped; a rank calls again.
 const MAX_SILENT: usize = 32;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[cfg(target_os = "linux")]
 fn address(name: Name) -> io::Result<SocketAddr> {
@@ -125,7 +125,7 @@ fn give(caller: &UnixStream, memory: &OwnedFd) -> io::Result<()> {
 pub fn collect(name: Name, token: Token) -> io::Result<Option<MmapRaw>> {
     use ErrorKind::{ConnectionRefused, NotFound};
     let address = address(name)?;
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let error = match UnixStream::connect_addr(&address) {
             Ok(counter) => match ask(&counter, token) {
@@ -156,7 +156,7 @@ fn ask(counter: &UnixStream, token: Token) -> io::Result<OwnedFd> {
     const FLAGS: RecvFlags = RecvFlags::empty();
 
     forbid_sigpipe(counter)?;
-    counter.set_read_timeout(Some(PATIENCE))?;
+    counter.set_read_timeout(Some(TIMEOUT))?;
     retry_on_intr(|| net::send(counter, &token, NO_SIGPIPE))?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -181,8 +181,8 @@ impl Link for ShmLink {
         self.consumer.release(self.incoming.queue());
     }
 
-    fn crowded(&self) -> bool {
-        self.consumer.crowded()
+    fn is_nearly_full(&self) -> bool {
+        self.consumer.is_nearly_full()
     }
 
     fn flush(&mut self) {}

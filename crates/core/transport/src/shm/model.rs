@@ -105,7 +105,7 @@ fn shared_slots_change_hands() {
                 let shared_slot = loop {
                     match consumer.pop(theirs).unwrap().map(|message| message.body) {
                         Some(Body::SharedSlot(shared_slot)) => break shared_slot,
-                        Some(_) => panic!("only shuttles were sent"),
+                        Some(_) => panic!("only shared slots were sent"),
                         None => thread::yield_now(),
                     }
                 };

@@ -254,7 +254,7 @@ impl Consumer {
 
     /// Whether held messages take every cell, or a part of every block.
     #[inline]
-    pub fn crowded(&self) -> bool {
+    pub fn is_nearly_full(&self) -> bool {
         self.popped - self.released >= CELLS as u64
             || self.busy_until.iter().all(|&n| n > self.released)
     }

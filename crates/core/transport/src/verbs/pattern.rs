@@ -235,8 +235,8 @@ impl PatternTest {
             // After a fault, frames of the segment may still be on their way to the other receives.
             let is_here = |end: &Progress| end.receives == self.unit.bytes / FRAME_BYTES;
             let passed = sent && fault.is_none() && is_here(&ours) && is_here(&theirs);
-            let patience = if fault.is_some() { 1 } else { SEGMENT_ROUNDS };
-            if passed || self.quiet_rounds >= patience || self.rounds > MOST_ROUNDS {
+            let most_quiet_rounds = if fault.is_some() { 1 } else { SEGMENT_ROUNDS };
+            if passed || self.quiet_rounds >= most_quiet_rounds || self.rounds > MOST_ROUNDS {
                 if !passed {
                     self.fault
                         .get_or_insert_with(|| "a segment never arrived".into());

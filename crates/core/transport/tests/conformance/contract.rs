@@ -38,7 +38,7 @@ pub fn a_fresh_link_is_idle(mesh: Mesh) {
     let (mut a, mut b) = pair(mesh);
     for end in [&mut a, &mut b] {
         idle(end);
-        assert!(!end.crowded() && end.settled());
+        assert!(!end.is_nearly_full() && end.settled());
         assert!(end.reserve(MAX_MESSAGE_BYTES).is_some());
     }
 }
@@ -137,7 +137,7 @@ impl Held {
 }
 
 /// A receiver that releases no more than it must never stops the sender.
-pub fn held_messages_stay_intact_until_crowded(mesh: Mesh) {
+pub fn held_messages_stay_intact_until_nearly_full(mesh: Mesh) {
     let rare_giant = |n| if n % 97 == 96 { MAX_MESSAGE_BYTES } else { 90 };
     let patterns: [&dyn Fn(usize) -> usize; 6] = [
         &|_| 0,
@@ -160,8 +160,8 @@ pub fn held_messages_stay_intact_until_crowded(mesh: Mesh) {
                 b.poll()
             });
             held.arrivals.push_back(arrival);
-            assert!(held.arrivals.len() < 1 << 20, "never crowded");
-            while b.crowded() {
+            assert!(held.arrivals.len() < 1 << 20, "never nearly full");
+            while b.is_nearly_full() {
                 held.release(&mut b, len_of);
             }
         }
@@ -171,7 +171,7 @@ pub fn held_messages_stay_intact_until_crowded(mesh: Mesh) {
             }
             held.release(&mut b, len_of);
         }
-        assert!(!b.crowded());
+        assert!(!b.is_nearly_full());
     }
 }
 
@@ -217,7 +217,7 @@ pub fn both_directions_run_at_once(mesh: Mesh) {
                 }
                 held.arrivals.extend(link.poll());
                 while !held.arrivals.is_empty()
-                    && (link.crowded() || held.polled() == MESSAGES || rng.u8(..8) == 0)
+                    && (link.is_nearly_full() || held.polled() == MESSAGES || rng.u8(..8) == 0)
                 {
                     held.release(link, random_len);
                 }

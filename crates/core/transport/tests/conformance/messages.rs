@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use boltmesh_engine::link::{Arrival, Link, MAX_MESSAGE_BYTES, Payload, RawHeader};
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub type End = Box<dyn Link>;
 /// Makes a full mesh: for each rank, its links to the others in rank order.
@@ -98,7 +98,7 @@ pub fn check(arrival: &Arrival, n: usize, len: usize) {
 /// Repeats `step` until it gives a value.
 #[track_caller]
 pub fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     for tries in 0.. {
         if let Some(value) = step() {
             return value;

@@ -6,7 +6,7 @@ use std::thread;
 
 use boltmesh_transport::{Diagnostic, OutOfBand};
 
-use crate::messages::PATIENCE;
+use crate::messages::TIMEOUT;
 
 pub struct Notes {
     rank: usize,
@@ -25,7 +25,7 @@ impl OutOfBand for Notes {
     }
 
     fn recv(&mut self, peer: usize) -> Result<Vec<u8>, Diagnostic> {
-        let note = self.from[peer].recv_timeout(PATIENCE);
+        let note = self.from[peer].recv_timeout(TIMEOUT);
         note.map_err(|_| Diagnostic {
             cause: format!("rank {peer} is gone"),
             next: String::new(),

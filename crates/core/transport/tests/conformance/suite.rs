@@ -12,7 +12,7 @@ macro_rules! conformance {
             every_size_arrives_from_other_memory,
             a_reservation_commits_to_nothing,
             one_payload_reaches_several_peers,
-            held_messages_stay_intact_until_crowded,
+            held_messages_stay_intact_until_nearly_full,
             a_full_link_pushes_back_and_recovers,
             both_directions_run_at_once,
             what_is_settled_arrives_without_the_sender,

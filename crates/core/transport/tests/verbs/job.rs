@@ -8,7 +8,7 @@ use std::thread;
 use boltmesh_transport::verbs::{self, CableSpec, Connected};
 use boltmesh_transport::{Diagnostic, OutOfBand};
 
-use crate::messages::PATIENCE;
+use crate::messages::TIMEOUT;
 
 /// `[i][j]` holds rank i's devices to rank j.
 pub type Matrix = Vec<Vec<Vec<String>>>;
@@ -43,7 +43,7 @@ impl Rank<'_> {
             if let Some(value) = ready(&mut board) {
                 return Ok(value);
             }
-            let (woken, wait) = self.changed.wait_timeout(board, PATIENCE).unwrap();
+            let (woken, wait) = self.changed.wait_timeout(board, TIMEOUT).unwrap();
             assert!(!wait.timed_out(), "rank {} waits for ever", self.rank);
             board = woken;
         }

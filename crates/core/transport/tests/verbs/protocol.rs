@@ -35,7 +35,7 @@ mod with_the_smallest_queues {
     crate::conformance!(|size| crate::model::mesh(size, super::smallest(), 1), || (); contract:
         every_size_arrives_from_a_slot,
         one_payload_reaches_several_peers,
-        held_messages_stay_intact_until_crowded,
+        held_messages_stay_intact_until_nearly_full,
         both_directions_run_at_once
     );
 }
@@ -45,7 +45,7 @@ mod with_small_segments_at_depth_one {
 
     crate::conformance!(|size| model::mesh(size, Geometry::for_depth(1, Some(16 * KIB)), 1), || (); contract:
         every_size_arrives_from_a_slot,
-        held_messages_stay_intact_until_crowded
+        held_messages_stay_intact_until_nearly_full
     );
 }
 
@@ -98,8 +98,8 @@ fn a_healthy_cable_loses_nothing_in_any_geometry() {
     for seed in seeds() {
         let (mut ends, model) = random_pair(seed, Weather::default());
         // Half of the runs probe often, as a channel does when its peer is slow.
-        let patience = [100_000, 12][seed as usize / 4 % 2];
-        let outcome = traffic::run(&mut ends, 400, seed, patience);
+        let probe_after = [100_000, 12][seed as usize / 4 % 2];
+        let outcome = traffic::run(&mut ends, 400, seed, probe_after);
         assert!(!outcome.retired, "seed {seed}");
         assert_eq!((outcome.lost(), outcome.rejected()), (0, 0), "seed {seed}");
         close(ends, &model);

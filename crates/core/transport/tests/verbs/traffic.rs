@@ -76,7 +76,7 @@ impl Tally {
                 self.held.push_back(None);
             }
         }
-        while !self.held.is_empty() && (end.crowded() || rng.u8(..3) == 0) {
+        while !self.held.is_empty() && (end.is_nearly_full() || rng.u8(..3) == 0) {
             if let Some((n, arrival)) = self.held.pop_front().unwrap() {
                 check(&arrival, n, len_of(n));
             }
@@ -99,12 +99,12 @@ impl Tally {
     }
 
     /// Probes if it is time to, and says whether it is time to give the link up.
-    fn worry(&self, end: &mut End, patience: usize, ack_range: AckRange) -> bool {
-        if self.idle_steps % patience == patience - 1 {
+    fn worry(&self, end: &mut End, probe_after: usize, ack_range: AckRange) -> bool {
+        if self.idle_steps % probe_after == probe_after - 1 {
             lossy(end).on_ack_range(ack_range);
             lossy(end).probe();
         }
-        self.idle_steps > 50 * patience
+        self.idle_steps > 50 * probe_after
     }
 
     fn take_lost(&mut self, end: &mut End) {
@@ -133,8 +133,8 @@ impl Outcome {
 }
 
 /// Sends `count` messages each way, and checks that each arrives, in order, or is handed back.
-/// The ends take turns in an order drawn from the seed; one that has waited `patience` turns probes.
-pub fn run(ends: &mut [End; 2], count: usize, seed: u64, patience: usize) -> Outcome {
+/// The ends take turns in an order drawn from the seed; one that has waited `probe_after` turns probes.
+pub fn run(ends: &mut [End; 2], count: usize, seed: u64, probe_after: usize) -> Outcome {
     let (mut rng, mut tallies) = (Rng::with_seed(seed), [Tally::default(), Tally::default()]);
     let (mut retired, mut steps) = (false, 0);
     while !retired && (0..2).any(|side| !tallies[side].is_done(&ends[side], count)) {
@@ -143,13 +143,13 @@ pub fn run(ends: &mut [End; 2], count: usize, seed: u64, patience: usize) -> Out
         let side = rng.usize(..2);
         tallies[side].step(&mut ends[side], count, &mut rng);
         let ack_range = lossy(&mut ends[1 - side]).ack_range();
-        retired = tallies[side].worry(&mut ends[side], patience, ack_range);
+        retired = tallies[side].worry(&mut ends[side], probe_after, ack_range);
     }
     account(ends, tallies, retired, seed)
 }
 
 /// The same with a thread for each end.
-pub fn run_on_threads(ends: &mut [End; 2], count: usize, patience: usize) -> Outcome {
+pub fn run_on_threads(ends: &mut [End; 2], count: usize, probe_after: usize) -> Outcome {
     // For each end, its ack range and whether it is done; and whether either has given up.
     let board = Mutex::new(([([0; 2], false); 2], false));
     let drive = |side: usize, end: &mut End| {
@@ -162,7 +162,7 @@ pub fn run_on_threads(ends: &mut [End; 2], count: usize, patience: usize) -> Out
             }
             let (states, retired) = &mut *board.lock().unwrap();
             states[side] = (lossy(end).ack_range(), tally.is_done(end, count));
-            *retired |= tally.worry(end, patience, states[1 - side].0);
+            *retired |= tally.worry(end, probe_after, states[1 - side].0);
             (*retired || states.iter().all(|&(_, done)| done)).then_some(())
         });
         tally.held.drain(..).for_each(|_| end.release());

@@ -111,7 +111,7 @@ impl Link for Fallback {
         self.held_bytes -= weight(&payload);
     }
 
-    fn crowded(&self) -> bool {
+    fn is_nearly_full(&self) -> bool {
         self.held_bytes >= BUFFER_BYTES
     }
 

@@ -69,14 +69,14 @@ impl<L: Link> Link for Metered<L> {
     }
 
     /// A channel spills all that it holds whenever this is true.
-    fn crowded(&self) -> bool {
-        let crowded = self.link.crowded();
-        if crowded {
+    fn is_nearly_full(&self) -> bool {
+        let is_full = self.link.is_nearly_full();
+        if is_full {
             let bytes = self.held.iter().sum();
             self.charge_copy(bytes);
             self.net.lock().spilled_bytes += bytes as u64;
         }
-        crowded
+        is_full
     }
 
     fn flush(&mut self) {

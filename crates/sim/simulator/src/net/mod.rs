@@ -62,7 +62,7 @@ pub(crate) struct State {
     pub pipes: Vec<Pipe>,
     /// Each outage of the network, and when it began.
     pub outages: Vec<(Ns, Outage)>,
-    /// The bytes that channels have copied out of crowded links.
+    /// The bytes that channels have copied out of nearly full links.
     pub spilled_bytes: u64,
     /// When a payload was first given to TCP, as a fallback or as the control plane.
     pub left_cables_at: Option<Ns>,

@@ -26,7 +26,7 @@ const PROVIDE: &str = include_str!("provide.sh");
 /// From each Mac's home folder.
 const STORE: &str = ".cache/boltmesh/environments";
 /// For which a Mac may install without a word from the launcher, while the others have finished.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Ranks")]
@@ -157,7 +157,7 @@ impl Wanted {
         let plain = Cluster {
             matrix: Matrix::uncabled(cluster.hosts.len()),
             link: Some(Link::Tcp),
-            timeout: cluster.timeout.max(PATIENCE),
+            timeout: cluster.timeout.max(TIMEOUT),
             stats: false,
             ..cluster.clone()
         };

@@ -372,9 +372,9 @@ impl Inbound {
         self.mode.is_packed() && 2 * posted <= self.segments.shape.window || self.is_changing()
     }
 
-    pub fn crowded(&self) -> bool {
+    pub fn is_nearly_full(&self) -> bool {
         (self.unreleased.front()).is_some_and(|first| {
-            self.frames.is_crowded(first[0]) || self.segments.is_crowded(first[1])
+            self.frames.is_nearly_full(first[0]) || self.segments.is_nearly_full(first[1])
         })
     }
 
