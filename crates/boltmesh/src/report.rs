@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use boltmesh_base::text::count;
 use boltmesh_engine::{Engine, RankState};
 use serde::{Deserialize, Serialize};
 
@@ -68,7 +69,8 @@ impl Stats {
     }
 
     pub(crate) fn describe(&self, rank: usize) -> String {
-        let mut text = format!("rank {rank} made {} collective calls", self.calls);
+        let calls = count(self.calls as usize, "collective call");
+        let mut text = format!("rank {rank} made {calls}");
         for PathStats {
             peer,
             path,

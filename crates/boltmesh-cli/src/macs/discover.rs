@@ -77,7 +77,7 @@ impl Args {
             let mut changes = apply::converge(&survey, &mut cluster, |cluster| {
                 Plan::set_up(cluster, self.persist)
             });
-            let renumbering = doctor::renumbering(&before, &cluster);
+            let renumbering = doctor::renumbering(&before, &cluster, self.persist);
             changes.left.findings.extend(renumbering);
             changes
         } else if cluster.needs_tcp() && doctor::bridge_loop(&cluster).is_none() {

@@ -131,7 +131,7 @@ impl Cluster {
     }
 
     /// How long each end of an ssh connection believes in a silent other end.
-    pub fn patience(&self) -> Duration {
+    pub fn idle_timeout(&self) -> Duration {
         // Ranks with cables outlive the network, and ssh may take as long again to resume.
         let least = Duration::from_secs(if self.matrix.has_cables() { 15 * 60 } else { 6 });
         least.max(6 * self.timeout)

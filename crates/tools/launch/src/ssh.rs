@@ -19,9 +19,9 @@ const POLL: Duration = Duration::from_millis(10);
 const DRAIN: Duration = Duration::from_secs(2);
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 
-/// A [`command`] that ends when its host has not answered for about `patience`.
-pub fn watchful_command(host: &str, patience: Duration) -> io::Result<Command> {
-    let interval = format!("ServerAliveInterval={}", patience.as_secs().div_ceil(6));
+/// A [`command`] that ends when its host has not answered for about `timeout`.
+pub fn watchful_command(host: &str, timeout: Duration) -> io::Result<Command> {
+    let interval = format!("ServerAliveInterval={}", timeout.as_secs().div_ceil(6));
     command(host, &["-o", &interval, "-o", "ServerAliveCountMax=5"])
 }
 

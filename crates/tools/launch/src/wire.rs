@@ -57,7 +57,7 @@ pub struct Spec {
     /// From SIGTERM to SIGKILL.
     pub grace: Duration,
     /// How long a silent launcher is believed to be alive.
-    pub patience: Option<Duration>,
+    pub idle_timeout: Option<Duration>,
     pub has_cables: bool,
     pub trace: Option<Trace>,
     /// Whether the rank's input and output are a terminal, and of what size.

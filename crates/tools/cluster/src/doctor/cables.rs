@@ -116,7 +116,7 @@ pub fn bridge_loop(cluster: &Cluster) -> Option<Finding> {
 }
 
 /// The warning for ports that set-up has given another address than they had `before`.
-pub fn renumbering(before: &Cluster, after: &Cluster) -> Option<Finding> {
+pub fn renumbering(before: &Cluster, after: &Cluster, persists: bool) -> Option<Finding> {
     let is_renumbered = |end: &&End| {
         let (old, new) = (before.addresses(end), after.addresses(end));
         old.iter().any(|address| !address.addr().is_link_local())
@@ -128,10 +128,11 @@ pub fn renumbering(before: &Cluster, after: &Cluster) -> Option<Finding> {
         "the address of {} was replaced, which users report can break RDMA until a restart",
         list(ends.iter().map(|end| after.label(end)))
     );
-    let next = format!(
-        "if a job cannot connect (errno 60), run `{}` and restart those Macs",
-        after.discover_command("--auto-setup --persist")
-    );
+    let mut next = "if a job cannot connect (errno 60), restart those Macs".to_owned();
+    if !persists {
+        let set_up = after.discover_command("--auto-setup --persist");
+        next += &format!("; so that they keep the new addresses, first run `{set_up}`");
+    }
     (!ends.is_empty()).then(|| blame(after, Finding::warning("renumbered", cause, next), ends))
 }
 
@@ -142,7 +143,7 @@ pub(super) fn ports(cluster: &Cluster, cables: &[&Cable]) -> Vec<Finding> {
         .copied()
         .filter(|cable| !has_old_hardware(cluster, cable))
         .collect();
-    let set_up = cluster.discover_command("--auto-setup");
+    let set_up = cluster.discover_command("--auto-setup --persist");
     let mut findings = Vec::new();
 
     // After a restart every port is in one of these states, so each makes one finding for all.

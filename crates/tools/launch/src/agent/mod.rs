@@ -243,7 +243,7 @@ impl Agent<'_> {
             let mut interests = self.pipes.interests();
             interests.push(PollFd::new(&inbox.wakeups, PollFlags::IN));
             sys::wait_for(&mut interests, Some(limit));
-            if !self.paused && self.spec.patience.is_some() {
+            if !self.paused && self.spec.idle_timeout.is_some() {
                 self.silence += now.elapsed().min(BEAT);
             }
         }
@@ -253,8 +253,8 @@ impl Agent<'_> {
     fn is_alone(&self, inbox: &Inbox) -> bool {
         let is_overdue = self
             .spec
-            .patience
-            .is_some_and(|patience| self.silence > patience);
+            .idle_timeout
+            .is_some_and(|idle_timeout| self.silence > idle_timeout);
         // A launcher that is killed was heard a moment ago, and its end is then acted on at once.
         let lost_network = self.joined_by_cables && self.silence > OUT_OF_REACH;
         inbox.signalled.load(SeqCst)
@@ -278,7 +278,9 @@ impl Agent<'_> {
                 self.family
                     .signal(if self.paused { SIGSTOP } else { SIGCONT });
             }
-            Order::Beat if self.spec.patience.is_some() => drop(self.reports.send(Report::Beat)),
+            Order::Beat if self.spec.idle_timeout.is_some() => {
+                drop(self.reports.send(Report::Beat))
+            }
             Order::Prepare(_) | Order::Start { .. } | Order::Dismiss | Order::Beat => {}
         }
     }

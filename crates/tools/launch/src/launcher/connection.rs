@@ -67,8 +67,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Until [`listen`](Self::listen), no read or write waits longer than `patience`.
-    pub fn spawn(command: &mut Command, patience: Duration) -> io::Result<Self> {
+    /// Until [`listen`](Self::listen), no read or write waits longer than `timeout`.
+    pub fn spawn(command: &mut Command, timeout: Duration) -> io::Result<Self> {
         sys::detach(
             command
                 .stdin(Stdio::piped())
@@ -91,8 +91,8 @@ impl Connection {
         });
         rustix::io::ioctl_fionbio(&stdin, true)?;
         Ok(Self {
-            stdin: Timed(stdin, Some(patience)),
-            stdout: BufReader::new(Timed(stdout, Some(patience))),
+            stdin: Timed(stdin, Some(timeout)),
+            stdout: BufReader::new(Timed(stdout, Some(timeout))),
             process: Process(Arc::new(Mutex::new(child))),
             stderr,
         })

@@ -73,7 +73,7 @@ fn spec(cluster: &Cluster, job: &Job, rank: usize) -> Spec {
             true => Trace::Sent,
             false => Trace::Into(directory),
         }),
-        patience: is_remote.then(|| cluster.patience()),
+        idle_timeout: is_remote.then(|| cluster.idle_timeout()),
     }
 }
 

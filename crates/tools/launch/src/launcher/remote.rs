@@ -24,7 +24,7 @@ pub struct Remote {
     /// For each answer before the ranks start.
     answer_time: Duration,
     /// For a connection that has gone quiet.
-    patience: Duration,
+    idle_timeout: Duration,
 }
 
 impl Remote {
@@ -45,12 +45,12 @@ impl Remote {
             script: format!("{{\n{}{BOOTSTRAP}}}\n", variables.concat()),
             build,
             answer_time: (3 * cluster.timeout).max(Duration::from_secs(5)),
-            patience: cluster.patience(),
+            idle_timeout: cluster.idle_timeout(),
         })
     }
 
     pub fn connect(&self, host: &str) -> Result<Connection> {
-        let mut ssh = ssh::watchful_command(host, self.patience)?;
+        let mut ssh = ssh::watchful_command(host, self.idle_timeout)?;
         Connection::spawn(&mut ssh, self.answer_time).map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
                 let cause = format!("ssh could not be run: {error}");
