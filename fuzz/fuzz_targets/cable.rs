@@ -33,11 +33,22 @@ impl Queues for Device {
         Ok(())
     }
 
-    unsafe fn post_receives(&mut self, lane: Lane, bytes: usize, units: &[*mut u8]) -> Result<(), String> {
+    unsafe fn post_receives(
+        &mut self,
+        lane: Lane,
+        bytes: usize,
+        units: &[*mut u8],
+    ) -> Result<(), String> {
         let posted = &mut self.0.lock().unwrap().posted[lane as usize];
         for unit in units.iter().map(|unit| unit.expose_provenance()) {
-            assert!(posted.iter().all(|it| it.0 != unit), "a receive is posted twice");
-            assert!(posted.iter().all(|it| it.1 == bytes), "receives differ in size");
+            assert!(
+                posted.iter().all(|it| it.0 != unit),
+                "a receive is posted twice"
+            );
+            assert!(
+                posted.iter().all(|it| it.1 == bytes),
+                "receives differ in size"
+            );
             posted.push_back((unit, bytes));
         }
         Ok(())
@@ -64,11 +75,7 @@ impl Peer {
         let unit = std::ptr::with_exposed_provenance_mut::<u8>(address);
         state.completed.receives[lane] += 1;
         // SAFETY: the unit is a posted receive of this lane.
-        unsafe {
-            unit.add(bytes - 8)
-                .cast::<u64>()
-                .write(word)
-        };
+        unsafe { unit.add(bytes - 8).cast::<u64>().write(word) };
         Some(unit)
     }
 
@@ -94,14 +101,18 @@ impl Peer {
                 digest = wire::fold(digest, word);
             }
         }
-        let frames = if packed { self.wish.0.into() } else { cut.body_frames as u64 };
+        let frames = if packed {
+            self.wish.0.into()
+        } else {
+            cut.body_frames as u64
+        };
         let trailer = Trailer {
             kind,
             urgent: input.arbitrary()?,
             uses_bulk,
             body_frames: about(frames, input)? as u8,
- wish: Mode(about(self.wish.0.into(), input)? as u8),
- place: about(0, input)? as u8,
+            wish: Mode(about(self.wish.0.into(), input)? as u8),
+            place: about(0, input)? as u8,
             len: about(len as u64, input)? as usize,
             header: [0; 5],
             sequence: about(self.sequence, input)?,
@@ -109,16 +120,20 @@ impl Peer {
             flow_control: FlowControl {
                 closing: input.arbitrary()?,
                 limits: pair(input)?,
-mode: Mode(about(0, input)? as u8),
-to_drain: input.int_in_range(0..=3)?,
+                mode: Mode(about(0, input)? as u8),
+                to_drain: input.int_in_range(0..=3)?,
                 run: pair(input)?,
             },
             sentinel: about(sentinel, input)?,
             digest,
         };
         self.sequence += u64::from(kind != Kind::Notice);
-        if let Some(unit) = self.deliver(packed.into(), 0) {
-            let words = if packed { Trailer::of_packed(unit, 0) } else { Trailer::of_frame(unit) };
+        if let Some(unit) = self.deliver(packed.into(), sentinel) {
+            let words = if packed {
+                Trailer::of_packed(unit, 0)
+            } else {
+                Trailer::of_frame(unit)
+            };
             // SAFETY: the cable does not look at the unit before its next poll.
             unsafe { trailer.write(words, wire::scramble(0)) };
         }
@@ -187,7 +202,8 @@ fn run(input: &mut Unstructured) -> Result<()> {
                             Payload {
                                 start: slot.as_ptr(),
                                 len,
-                                id, more: false,
+                                id,
+                                more: false,
                             },
                         )
                     };
@@ -196,7 +212,7 @@ fn run(input: &mut Unstructured) -> Result<()> {
             13 => {
                 cable.drain();
                 let [frames, segments] = pair(input)?;
- cable.fill([frames, segments, about(0, input)?]);
+                cable.fill([frames, segments, about(0, input)?]);
             }
             14 => peer.wish = Mode(input.int_in_range(0..=4)?),
             _ => {

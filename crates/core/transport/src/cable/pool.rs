@@ -4,13 +4,18 @@ use std::cell::UnsafeCell;
 use std::sync::Arc;
 use std::{io, ptr};
 
-use boltmesh_engine::link::Payload;
+use boltmesh_engine::link::{MAX_MESSAGE_BYTES, Payload};
 
-use super::wire::{SMALL_BYTES, STRIDE, TRAILER_BYTES, padded_bytes, scramble};
-use super::{FRAME_BYTES, MAX_CHAIN, MAX_DEPTH, Memory};
+use super::wire::{
+    INLINE_BYTES, SMALL_BYTES, STRIDE, TRAILER_BYTES, has_sentinel, padded_bytes, scramble,
+};
+use super::{FRAME_BYTES, MAX_DEPTH, Memory};
 
-/// The size of a slot in each class: small, then large. Its first frame is only for trailers.
-const SLOT_BYTES: [usize; 2] = [FRAME_BYTES + SMALL_BYTES, (2 + MAX_CHAIN) * FRAME_BYTES];
+/// The room that a slot has for trailers, in front of its payload.
+const TRAILERS_ROOM: usize = INLINE_BYTES;
+
+/// The size of a slot in each class: small, then large. The extra frame holds trailers and a sentinel.
+const SLOT_BYTES: [usize; 2] = [FRAME_BYTES + SMALL_BYTES, FRAME_BYTES + MAX_MESSAGE_BYTES];
 
 // With an odd number of frames, every fourth slot starts on a page, where a region may end.
 const _: () = assert!((SLOT_BYTES[0] & SLOT_BYTES[1] & FRAME_BYTES) != 0);
@@ -27,7 +32,7 @@ pub(super) struct Slot {
     /// The end of the payload's last frame.
     pub end: *mut u8,
     pub len: usize,
-    /// Follows a large payload, and no other.
+    /// Follows the payload, if that [`has_sentinel`].
     pub sentinel: u64,
 }
 
@@ -109,7 +114,7 @@ impl SendPool {
 
     /// The room that a packed message has in front, for a trailer of each cable; `None` if a slot has too little.
     pub(super) fn trailers_bytes(&self) -> Option<usize> {
-        Some(self.cables * TRAILER_BYTES).filter(|&bytes| bytes <= FRAME_BYTES)
+        Some(self.cables * TRAILER_BYTES).filter(|&bytes| bytes <= TRAILERS_ROOM)
     }
 
     #[inline]
@@ -140,7 +145,7 @@ impl SendPool {
         let index = state.staged[class_of(len)];
         let small = index.min(self.small_slots);
         let start = small * SLOT_BYTES[0] + (index - small) * SLOT_BYTES[1];
-        let end = start + FRAME_BYTES + padded_bytes(len).next_multiple_of(FRAME_BYTES);
+        let end = start + (TRAILERS_ROOM + padded_bytes(len)).next_multiple_of(FRAME_BYTES);
         Slot {
             index,
             end: self.memory.start().wrapping_add(end),
@@ -176,7 +181,7 @@ impl SendPool {
             if payload.len > 0 && slot.payload().cast_const() != payload.start {
                 ptr::copy(payload.start, slot.payload(), payload.len);
             }
-            if payload.len > SMALL_BYTES {
+            if has_sentinel(payload.len) {
                 slot.end.cast::<u64>().sub(1).write(slot.sentinel);
             }
         }

@@ -7,7 +7,7 @@ use super::FRAME_BYTES;
 /// Payloads are padded to this, which keeps slots and pieces aligned for vector loads.
 const LINE_BYTES: usize = 64;
 
-/// Larger payloads are followed by a sentinel, and may use the bulk lane.
+/// Larger payloads may travel as segments.
 pub(super) const SMALL_BYTES: usize = 32 << 10;
 
 const TRAILER_WORDS: usize = 17;
@@ -42,10 +42,16 @@ pub(super) fn probe_segment_index(word: u64, key: u64) -> u64 {
     word.wrapping_sub(key).wrapping_mul(STRIDE_INVERSE)
 }
 
+/// Whether a payload is followed by a word that no other has, which shows that its end is its own.
+#[inline]
+pub(super) fn has_sentinel(len: usize) -> bool {
+    len > INLINE_BYTES
+}
+
 /// The bytes from a payload's start to the end of its last frame.
 #[inline]
 pub(super) fn padded_bytes(len: usize) -> usize {
-    let sentinel_bytes = if len > SMALL_BYTES { LINE_BYTES } else { 0 };
+    let sentinel_bytes = if has_sentinel(len) { LINE_BYTES } else { 0 };
     len.next_multiple_of(LINE_BYTES) + sentinel_bytes
 }
 
@@ -171,7 +177,7 @@ pub(super) struct Trailer {
     /// By lane, the units sent before this one.
     pub sent: [u64; 2],
     pub flow_control: FlowControl,
-    /// The last word of the message's last segment.
+    /// The last word of the message's last segment, or of a packed message.
     pub sentinel: u64,
     /// A hash of the last word of each body frame and segment. Thunderbolt keeps units in order,
     /// but RoCE need not, and counting alone would not notice two that changed places.

@@ -38,6 +38,8 @@ pub struct Path {
     pub to_lose: usize,
     /// Which of the next units are lost, lowest bit first.
     pub loss_mask: u64,
+    /// Whether a loss runs from the last frame of the next unit to the last frame of the one after.
+    pub splices: bool,
     pub send_calls: usize,
     pub units_sent: usize,
     pub frames_sent: usize,
@@ -120,6 +122,16 @@ impl Model {
                     (to as *mut u8).copy_from(from as *const u8, bytes);
                     slice::from_raw_parts_mut(to as *mut u8, bytes)
                 };
+                if std::mem::take(&mut path.splices) {
+                    let (next, last) = (path.sends[0].0 as *const u8, bytes - FRAME_BYTES);
+                    // SAFETY: the next send lies in memory that the model keeps alive, and is as long.
+                    unsafe {
+                        unit[last..]
+                            .as_mut_ptr()
+                            .copy_from(next.add(last), FRAME_BYTES)
+                    };
+                    path.to_lose = 1;
+                }
                 if rng.f64() < weather.damage {
                     // Half of the damage goes where trailers and sentinels are.
                     let within = [0..bytes, 0..bytes, bytes - 160..bytes, 0..136];
@@ -213,6 +225,7 @@ pub fn join(geometry: Geometry, pools: [&Arc<SendPool>; 2], seed: u64) -> ([End;
         receives_done: 0,
         to_lose: 0,
         loss_mask: 0,
+        splices: false,
         send_calls: 0,
         units_sent: 0,
         frames_sent: 0,

@@ -98,6 +98,47 @@ fn a_probe_finds_the_loss_of_the_last_packed_message() {
 }
 
 #[test]
+fn a_packed_message_that_ends_as_another_is_lost_with_it() {
+    for len in [4 * KIB, 14 * KIB, 32 * KIB, 48 * KIB] {
+        let ([mut a, mut b], model) = warm(len);
+        idle(&mut b);
+        idle(&mut a);
+        model.lock().paths[0][1].splices = true;
+        assert!((7..10).all(|n| try_send(&mut a, n, len, Source::Slot)));
+        check(&b.poll().unwrap(), 9, len);
+        b.release();
+        idle(&mut b);
+        idle(&mut a);
+        for n in [7, 8] {
+            assert!(lossy(&mut a).take_lost() == Some((header(n), bytes(n, len).to_vec())));
+        }
+        close([a, b], &model);
+    }
+}
+
+#[test]
+fn a_change_of_size_loses_nothing_while_a_message_waits_for_credit() {
+    let mut geometry = usual();
+    geometry.frames = geometry.frames.within(24, 24);
+    let (mut ends, model) = model::pair(geometry, DEFAULT_DEPTH, 1);
+    sum(&mut ends, 15, 8 * KIB);
+    let [mut a, mut b] = ends;
+    idle(&mut b);
+    idle(&mut a);
+    assert!(try_send(&mut a, 15, 8 * KIB, Source::Slot));
+    assert!(try_send(&mut a, 16, 124 * KIB, Source::Slot));
+    for (n, len) in [(15, 8 * KIB), (16, 124 * KIB)] {
+        let arrival = (0..20).find_map(|_| {
+            assert!(a.poll().is_none());
+            b.poll()
+        });
+        check(&arrival.unwrap(), n, len);
+        b.release();
+    }
+    close([a, b], &model);
+}
+
+#[test]
 fn frames_go_on_when_the_bulk_lane_loses_everything() {
     let ([mut a, mut b], model) = warm(16 * KIB);
     model.lock().paths[0][1].to_lose = usize::MAX;

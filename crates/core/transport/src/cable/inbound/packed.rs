@@ -39,7 +39,9 @@ impl Inbound {
             let unit = self.segments.unit(position);
             // SAFETY: the unit has arrived, and the place was seen to lie inside it.
             let read = unsafe { Trailer::read(Trailer::of_packed(unit, self.place), self.key) }?;
-            let Some(trailer) = read else {
+            // A loss that begins inside a unit can give it the end of a later one.
+            let whole = read.filter(|it| it.sentinel == self.segments.last_word(position));
+            let Some(trailer) = whole else {
                 if let Some(index) = self.probe_segment_at(position) {
                     self.segments.align(index, position);
                 }

@@ -5,7 +5,7 @@ use boltmesh_engine::link::RawHeader;
 use super::Outbound;
 use crate::cable::geometry::{CLOSING_CREDIT, RESERVED_SEGMENTS};
 use crate::cable::pool::Slot;
-use crate::cable::wire::{Cut, FlowControl, INLINE_BYTES, Kind, Mode, Trailer, padded_bytes};
+use crate::cable::wire::{Cut, FlowControl, Kind, Mode, Trailer, has_sentinel, padded_bytes};
 use crate::cable::{FRAME_BYTES, MAX_CHAIN, Queues};
 
 impl Outbound {
@@ -18,6 +18,7 @@ impl Outbound {
     #[inline]
     pub(super) fn can_pack(&self, len: usize) -> bool {
         self.packed_frames(len) == usize::from(self.mode.0)
+            && has_sentinel(len)
             && self.segments.room(RESERVED_SEGMENTS) > 0
     }
 
@@ -25,7 +26,7 @@ impl Outbound {
     #[inline]
     pub(super) fn vote(&mut self, len: usize) {
         let frames = self.packed_frames(len);
-        if len <= INLINE_BYTES {
+        if !has_sentinel(len) {
         } else if frames <= self.most_packed_frames {
             self.choice.note(Mode(frames as u8), frames as u64 - 1);
         } else if let segments @ 1.. = Cut::of(len, self.segment_bytes).segments {
@@ -44,6 +45,7 @@ impl Outbound {
             body_frames: self.mode.0,
             len: slot.len,
             header: *header,
+            sentinel: slot.sentinel,
             sent: [self.frames.posted, self.segments.posted],
             ..self.notice(flow_control)
         };
@@ -92,7 +94,8 @@ impl Outbound {
     pub fn pad(&mut self, queues: &mut impl Queues) -> Result<bool, String> {
         let unspent = CLOSING_CREDIT * u64::from(self.to_drain > 1);
         let room = self.segments.room(unspent).min(MAX_CHAIN);
-        let can = room > 0 && self.probe_segment_is_free();
+        // A paused message's trailer must count no unit after its own segments.
+        let can = room > 0 && self.outgoing.is_none() && self.probe_segment_is_free();
         if can {
             self.post_probe_segment(queues, room - 1)?;
         }
