@@ -9,6 +9,9 @@ from servers import cache
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
+QUOTES_A_BAD_ROLE = """{% for message in messages if message.role != "user" %}\
+{{ raise_exception("Unknown role: " + message.role) }}{% endfor %}"""
+
 
 def pytest_configure(config):
     # The `openai` client has deprecated the completions of plain text, which mlx-lm still has.
@@ -33,7 +36,9 @@ def model(tmp_path_factory):
 
     # A name that must stay text in the page, the metrics and the service.
     folder = tmp_path_factory.mktemp("model") / '<b>tiny & "random"'
-    return checkpoints.write(folder, "llama", num_hidden_layers=3)
+    checkpoints.write(folder, "llama", num_hidden_layers=3)
+    (folder / "chat_template.jinja").write_text(QUOTES_A_BAD_ROLE + checkpoints.TEMPLATE)
+    return folder
 
 
 @pytest.fixture(scope="session")

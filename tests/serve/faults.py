@@ -5,6 +5,7 @@ A stop word is the order, since the thread handles those outside any `try`.
 
 import importlib
 import os
+import queue
 import time
 
 if "MLX_RANK" in os.environ:
@@ -19,7 +20,16 @@ if "MLX_RANK" in os.environ:
 
 
 def patch(generator):
-    make = generator._make_state_machine
+    make, pauses = generator._make_state_machine, []
+    put = queue.Queue.put
+
+    def put_slowly(self, item, *more):
+        put(self, item, *more)
+        if pauses and isinstance(item, tuple) and isinstance(item[0], int):
+            done, total = item
+            time.sleep(pauses[0] if done < total else pauses.pop())
+
+    queue.Queue.put = put_slowly
 
     def obey(self, key, tokenizer, stop_words):
         match stop_words:
@@ -27,6 +37,8 @@ def patch(generator):
                 raise RuntimeError("as ordered")
             case ["sleep", seconds]:
                 time.sleep(float(seconds))
+            case ["slow", seconds]:
+                pauses[:] = [float(seconds)]
         return make(self, key, tokenizer, stop_words)
 
     generator._make_state_machine = obey

@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -101,6 +102,7 @@ def test_no_request_loads_anything_else(server, greedy, tmp_path):
         {"stop": [1]},
         {"stop": ["\ud800"]},
         {"top_k": 10**6},
+        {"n": 2},
         {"logit_bias": {"1000000": 1}},
         {"logit_bias": {"1": None}},
         {"xtc_probability": 0.5, "xtc_threshold": 0.9},
@@ -120,6 +122,20 @@ def test_a_bad_request_gets_400_and_harms_nothing(server, body):
         body = {"prompt": PRIVATE, "temperature": 1.0} | body
     status, text = server.http("/v1/completions", body)
     assert status == 400 and json.loads(text)["error"]["message"]
+
+
+def test_an_error_may_quote_half_a_surrogate_pair(server):
+    status, text = server.http(CHAT, {"messages": [{"role": f"{PRIVATE}\ud83d", "content": "Hi"}]})
+    assert status == 400 and f"Unknown role: {PRIVATE}?" in text
+
+
+def test_tools_count_towards_the_context_before_they_are_tokenised():
+    from boltmesh.shard import checks
+
+    tool = {"function": {"description": "x" * 100}}
+    messages = [{"role": "assistant", "content": "x", "tool_calls": [tool]}]
+    request = SimpleNamespace(prompt="", tools=[tool], messages=messages)
+    assert checks.characters(request, SimpleNamespace(chat_template_kwargs=tool)) == 301
 
 
 def test_limits_are_told_without_waiting_for_the_model(server, greedy):

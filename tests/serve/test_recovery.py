@@ -44,7 +44,13 @@ def test_a_dead_thread_cuts_its_requests_and_later_ones_wait(model, greedy, tmp_
 
 def test_no_progress_is_a_failure_and_a_long_prefill_is_not(model, greedy, tmp_path):
     options = ["-n", 1, "--stall-timeout=4", "--wait=0.1", "--context=300"]
+    options += ["--", "--prefill-step-size=100"]
     with serving(tmp_path, model, *options, env=saboteur(tmp_path)) as server:
+        # After its client has gone, this prompt is read for longer than the time-out.
+        server.ask("y" * 298, stop=["slow", "1.5"], seed=1, stream=True).close()
+        with pytest.raises(openai.InternalServerError, match=r"500.*as ordered"):
+            server.ask("x", stop=["die", "0"], seed=1)
+        server.until(lambda: "a request failed: RuntimeError: as ordered" in server.log())
         long = server.ask("x" * 298, stop=["sleep", "5"], **NEVER_ENDS)
         assert (long.usage.total_tokens, long.choices[0].finish_reason) == (300, "length")
         with pytest.raises(openai.InternalServerError, match="no progress"):
@@ -53,6 +59,25 @@ def test_no_progress_is_a_failure_and_a_long_prefill_is_not(model, greedy, tmp_p
             server.ask("Hello")
         assert "--stall-timeout" in server.ready(restarts=1)["failures"][0]["next"]
         assert server.answer("Hello") == greedy("Hello")
+
+
+def test_a_request_waits_behind_a_batch_and_for_a_disk_that_is_away(model, greedy, tmp_path):
+    disk = tmp_path / "disk"
+    disk.symlink_to(model)
+    options = ["-n", 1, "--context=100000", "--mac-timeout=600"]
+    with serving(tmp_path, disk, *options) as server, ThreadPoolExecutor() as clients:
+        with server.endless_stream() as stream:
+            answer = clients.submit(server.answer, "Hello", seed=1)
+            server.health_when(lambda it: it["requests"]["waiting"] == 1)
+            tokens = server.health()["tokens"]
+            server.health_when(lambda it: it["tokens"] > tokens + 100)
+            disk.unlink()
+            kill(server.pids()[0])
+            with pytest.raises(openai.APIError):
+                list(stream)
+        server.health_when(lambda it: len(it["failures"]) > 1)
+        disk.symlink_to(model)
+        assert answer.result() == greedy("Hello")
 
 
 @pytest.mark.heavy
@@ -102,8 +127,11 @@ def test_a_fault_that_will_recur_stops_the_server_with_its_cause(
         (["--api-key-file=/dev/null"], "does not hold an API key"),
         (["--", "--port=1"], "--port is a flag of boltmesh serve"),
         (["--dry-run"], "--install"),
+        (["--api-key-file=key.txt", "--install", "--port=0"], "needs a fixed port"),
     ],
 )
-def test_wrong_usage_is_refused_before_anything_starts(options, cause):
+def test_wrong_usage_is_refused_before_anything_starts(options, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "key.txt").write_text("a-key\r\n", encoding="utf-8-sig")
     ended = execute([COMMAND, "serve", "-n", 1, "--model=none", *options], {"BOLTMESH_API_KEY": ""})
     assert ended.status == 2 and cause in ended.err

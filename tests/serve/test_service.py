@@ -20,7 +20,7 @@ def test_a_service_runs_the_command_as_typed_and_goes_without_a_trace(model, tmp
         "--python",
         sys.executable,
     ]
-    typed += ["--env=HF_HUB_OFFLINE=1"]
+    typed += ["--env=HF_HUB_OFFLINE=1", "--mac-timeout=0.01"]
     with Macs(tmp_path, ["a"]) as macs:
         root = macs.root("a")
         daemons = root / "Library/LaunchDaemons"
@@ -29,6 +29,8 @@ def test_a_service_runs_the_command_as_typed_and_goes_without_a_trace(model, tmp
             command = [root / "login", shlex.join(["env", "HF_TOKEN=secret", str(COMMAND), *words])]
             return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
 
+        refused = boltmesh(*typed, "--install", f"--log={tmp_path}/missing/serve.log")
+        assert refused.returncode == 1 and "missing/serve.log" in refused.stderr
         preview = boltmesh(*typed, "--install", "--dry-run", "--", "--temp=0.5")
         assert (preview.returncode, macs.changes(), list(daemons.iterdir())) == (0, [[]], [])
         assert boltmesh(*typed, "--install", "--", "--temp=0.5").returncode == 0
@@ -36,7 +38,7 @@ def test_a_service_runs_the_command_as_typed_and_goes_without_a_trace(model, tmp
         assert text in preview.stdout and "secret" not in text
         assert macs.changes()[0][-1].startswith("launchctl bootstrap system ")
 
-        # As launchd runs it. A model that cannot load must not be tried again and again.
+        # As launchd runs it. A model that cannot load is tried again, but not for ever.
         service = plistlib.loads(text.encode())
         words, env = service["ProgramArguments"], service["EnvironmentVariables"]
         assert words[1 : len(typed) + 1] == typed and words[-2:] == ["--", "--temp=0.5"]
@@ -44,7 +46,7 @@ def test_a_service_runs_the_command_as_typed_and_goes_without_a_trace(model, tmp
         ran = subprocess.run(words, cwd=service["WorkingDirectory"], env=env, timeout=TIMEOUT_S)
         assert (ran.returncode, service["KeepAlive"]) == (0, {"SuccessfulExit": False})
         log = (root / f"home/Library/Logs/boltmesh/serve-{port}.log").read_text()
-        assert "error: rank 0: cannot load the model" in log
+        assert log.count("error: rank 0: cannot load the model") > 1
 
         uninstall = ["serve", "--uninstall", f"--port={port}"]
         assert boltmesh(*uninstall, "--dry-run").returncode == 0 and list(daemons.iterdir())

@@ -7,7 +7,6 @@ import functools
 import importlib
 import io
 import json
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,16 +14,13 @@ from typing import Any
 
 from . import checks
 from .channel import Channel
+from .intake import HungUp, Intake, Refusal, watch_lone_requests
 from .messages import describe
 
 # Without its types, since parts of it are replaced.
 server: Any = importlib.import_module("mlx_lm.server")
 
 _WARM_UP = b'{"prompt": "Hi", "max_tokens": 2}'
-
-
-class _HungUp(Exception):
-    """The client has gone."""
 
 
 class _Answer(server.APIHandler):  # type: ignore[misc]
@@ -36,8 +32,9 @@ class _Answer(server.APIHandler):  # type: ignore[misc]
         self.response_generator = self.wfile = self
         self.cli_args = desk.generator.cli_args
         self.status, self.text, self.stream = 500, "", False
-        self.is_taken = self.has_hung_up = False
-        self.prefill_tokens = 0
+        self.is_taken = self.has_hung_up = self.has_failed = False
+        self.prompt_tokens = desk.context
+        """At most. It is exact for a prompt without images, once that has been read."""
 
     def respond(self, raw: bytes) -> None:
         try:
@@ -59,7 +56,8 @@ class _Answer(server.APIHandler):  # type: ignore[misc]
             self.send("done", self.text)
         else:
             # mlx-lm answers 404 to a prompt that it cannot read.
-            status = 400 if self.desk.generator.generation_available() else 502
+            status = 500 if self.has_failed else 400
+            status = status if self.desk.generator.generation_available() else 502
             self.send("error", [status, json.loads(self.text)["error"]])
 
     def generate(self, request: Any, args: Any, progress_callback: Callable[..., None]) -> Any:
@@ -69,33 +67,34 @@ class _Answer(server.APIHandler):  # type: ignore[misc]
         if args.seed is not None:
             args.seed %= 2**64
         # Tokenising megabytes of text would take long.
-        fewest_tokens = checks.characters(request) // self.desk.longest_token
+        fewest_tokens = checks.characters(request, args) // self.desk.longest_token
         checks.check_length(fewest_tokens, self.desk.context, is_exact=False)
-        self.prefill_tokens = self.cli_args.prefill_step_size
         if not any(server._image_parts(request.messages)):
             # Here too, so that a prompt that is too long need not wait for its turn.
             prompt, *_ = generator._tokenize(tokenizer, copy.deepcopy(request), args)
-            self.prefill_tokens = min(self.prefill_tokens, len(prompt))
+            self.prompt_tokens = len(prompt)
 
         def on_progress(*counts: int) -> None:
-            self._step()
+            self._check_client()
             progress_callback(*counts)
 
         def counted(responses: Iterator[Any]) -> Iterator[Any]:
             for response in responses:
-                self.prefill_tokens = 0
                 self.desk.tokens += 1
-                self._step()
+                self._check_client()
                 yield response
 
         self.request = request
-        context, responses = generator.generate(request, args, on_progress)
+        try:
+            context, responses = generator.generate(request, args, on_progress)
+        except Exception as error:
+            self.has_failed = not isinstance(error, Refusal)
+            raise
         return context, counted(responses)
 
-    def _step(self) -> None:
-        self.desk.steps += 1
+    def _check_client(self) -> None:
         if self.has_hung_up:
-            raise _HungUp
+            raise HungUp
 
     def send_response(self, code: int) -> None:
         self.status = code
@@ -112,26 +111,6 @@ class _Answer(server.APIHandler):  # type: ignore[misc]
     send_header = end_headers = flush = _set_cors_headers = _do_nothing
 
 
-class _Intake(queue.Queue[Any]):
-    """The generation thread's queue. It tells the front of a request before any work on it."""
-
-    def __init__(self, desk: Desk) -> None:
-        super().__init__()
-        self.desk = desk
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        self.desk.steps += 1
-        responses, request, _ = item = super().get(block, timeout)
-        answers = list(self.desk.answers.items())
-        number, answer = next(it for it in answers if vars(it[1]).get("request") is request)
-        if answer.has_hung_up:
-            responses.put(_HungUp())
-            raise queue.Empty
-        answer.is_taken = True
-        self.desk.channel.report("taken", id=number)
-        return item
-
-
 class Desk:
     """The requests that are being answered."""
 
@@ -139,25 +118,29 @@ class Desk:
         self.channel, self.model, self.context = channel, model, context
         self.answers: dict[int, _Answer] = {}
         self.tokens = 0
-        self.steps = 0
-        """Goes up for as long as the generation thread works, or waits for work."""
+        self.intake = Intake(self._find)
         self.fingerprint = server.get_system_fingerprint()
         tokenize = server.ResponseGenerator._tokenize
 
         def within_context(generator: Any, tokenizer: Any, request: Any, args: Any) -> Any:
-            prompt, *_ = result = tokenize(generator, tokenizer, request, args)
+            try:
+                prompt, *_ = result = tokenize(generator, tokenizer, request, args)
+                checks.check_length(len(prompt), context)
+            except Exception as error:
+                raise Refusal(str(error)) from None
             if not prompt:
-                raise ValueError("the prompt is empty")
-            checks.check_length(len(prompt), context)
+                raise Refusal("the prompt is empty")
             args.max_tokens = min(args.max_tokens, context - len(prompt))
             return result
 
         server.ResponseGenerator._tokenize = within_context
         server._inline_image_urls = checks.check_images
+        watch_lone_requests()
 
     def open(self, generator: Any) -> str | None:
         """Warm the model up, and begin to take requests. Returns why it made no token."""
-        self.generator, generator.requests = generator, _Intake(self)
+        self.generator = generator
+        self.intake.attach(generator)
         tokens = generator.model_provider.tokenizer.get_vocab()
         self.vocabulary, self.longest_token = len(tokens), max(map(len, tokens))
         last: dict[str, Any] = {}
@@ -168,9 +151,20 @@ class Desk:
         return last["error"][1] if "error" in last else None
 
     def counts(self) -> dict[str, int]:
-        running = [answer for answer in list(self.answers.values()) if answer.is_taken]
-        prefill = sum(answer.prefill_tokens for answer in running)
-        return {"steps": self.steps, "tokens": self.tokens, "prefill_tokens": prefill}
+        steps, prefill = self.intake.steps, self.intake.prefill_tokens
+        return {"steps": steps, "tokens": self.tokens, "prefill_tokens": prefill}
+
+    def _find(self, request: Any) -> tuple[int, Callable[[], None]]:
+        """A request's length in tokens, and what tells the front that work on it begins."""
+        answers = list(self.answers.items())
+        number, answer = next(it for it in answers if vars(it[1]).get("request") is request)
+        answer._check_client()
+
+        def take() -> None:
+            answer.is_taken = True
+            self.channel.report("taken", id=number)
+
+        return answer.prompt_tokens, take
 
     def _take_orders(self) -> None:
         for order, body in self.channel.orders():

@@ -17,10 +17,15 @@ from typing import Any, TextIO
 MARK = "boltmesh-report "
 
 
+def _open(descriptor: int) -> TextIO:
+    """An error may quote half of a client's surrogate pair, which is not text to the front."""
+    return os.fdopen(descriptor, "w", encoding="utf-8", errors="replace")
+
+
 class Channel:
     def __init__(self) -> None:
         """Take both streams, so that whatever else prints goes to the log."""
-        self._input, self._output = os.dup(0), os.fdopen(os.dup(1), "w")
+        self._input, self._output = os.dup(0), _open(os.dup(1))
         self._answers = self._output
         self._lock = threading.Lock()
         with open(os.devnull) as nothing:
@@ -37,11 +42,11 @@ class Channel:
         """A front on this Mac offers a socket, which is quicker. Another user cannot open it."""
         with socket.socket(socket.AF_UNIX) as front, contextlib.suppress(OSError):
             front.connect(path)
-            self._answers = os.fdopen(front.detach(), "w")
+            self._answers = _open(front.detach())
 
     def _write(self, stream: TextIO, report: object) -> None:
         with self._lock:
-            stream.write(f"{MARK}{json.dumps(report)}\n")
+            stream.write(f"{MARK}{json.dumps(report, ensure_ascii=False)}\n")
             stream.flush()
 
     def orders(self) -> Iterator[tuple[dict[str, Any], bytes]]:

@@ -32,6 +32,8 @@ def check_form(body: dict[str, Any], is_chat: bool) -> None:
         level = [value for each in values for value in each if isinstance(value, (dict, list))]
     if level:
         raise ValueError(f"the request is nested more than {_MAX_DEPTH} deep")
+    if body.get("n", 1) != 1:
+        raise ValueError("n must be 1; send one request for each answer")
     messages = body.get("messages")
     if not is_chat:
         if not isinstance(body.get("prompt"), str):
@@ -88,10 +90,17 @@ def check_length(tokens: int, context: int, is_exact: bool = True) -> None:
         )
 
 
-def characters(request: Any) -> int:
+def characters(request: Any, args: Any) -> int:
     """How much text a prompt has, without its images."""
-    texts = [request.prompt]
+    texts = [request.prompt, request.tools, args.chat_template_kwargs]
     for message in request.messages:
         content = message.get("content")
         texts += [part.get("text") for part in content] if isinstance(content, list) else [content]
-    return sum(len(text) for text in texts if isinstance(text, str))
+        texts.append(message.get("tool_calls"))
+    return _characters(texts)
+
+
+def _characters(value: object) -> int:
+    if isinstance(value, (dict, list)):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0

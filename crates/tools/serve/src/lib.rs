@@ -45,8 +45,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return service::uninstall(args.port, args.dry_run);
     }
     if args.install {
-        let (dry_run, has_log) = (args.dry_run, args.log.is_some());
-        return service::install(&args.resolve()?, has_log, dry_run);
+        let (dry_run, log) = (args.dry_run, args.log.clone());
+        return service::install(&args.resolve()?, log.as_deref(), dry_run);
     }
     let log = Arc::new(Log::open(args.log.as_deref())?);
     let served = args.resolve().and_then(|settings| serve(settings, &log));

@@ -189,7 +189,10 @@ fn read_key(file: Option<&Path>) -> Result<Option<String>> {
         (None, Some(key)) => (key.into_encoded_bytes(), KEY_VARIABLE.into()),
         (None, None) => return Ok(None),
     };
-    let key = bytes.trim_ascii();
+    let key = bytes
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(&bytes)
+        .trim_ascii();
     if !(1..=1024).contains(&key.len()) || !key.iter().all(u8::is_ascii_graphic) {
         return Err(usage(Diagnostic::new(
             format!("{source} does not hold an API key"),

@@ -34,7 +34,7 @@ fn path(port: u16) -> String {
     format!("/Library/LaunchDaemons/{}.plist", label(port))
 }
 
-pub fn install(settings: &Settings, has_log: bool, dry_run: bool) -> Result<ExitCode> {
+pub fn install(settings: &Settings, own_log: Option<&Path>, dry_run: bool) -> Result<ExitCode> {
     let port = settings.address.port();
     if port == 0 {
         return Err(usage(Diagnostic::new(
@@ -42,8 +42,15 @@ pub fn install(settings: &Settings, has_log: bool, dry_run: bool) -> Result<Exit
             "give another --port",
         )));
     }
+    // A service that cannot open its log could not say so.
+    if let Some(log) = own_log {
+        let folder = std::path::absolute(log)?.with_file_name(".");
+        std::fs::metadata(folder).map_err(|error| cannot_write(log, &error))?;
+    }
     let logs = from_home(Path::new("~/Library/Logs/boltmesh"))?;
-    let log = (!has_log).then(|| logs.join(format!("serve-{port}.log")));
+    let log = own_log
+        .is_none()
+        .then(|| logs.join(format!("serve-{port}.log")));
     let plist = plist(settings, log.as_deref())?;
     let (path, service) = (path(port), format!("system/{}", label(port)));
     let unload = ["launchctl", "bootout", &service];

@@ -28,6 +28,8 @@ const PROBE_PERIOD: Duration = Duration::from_secs(2);
 const SETTLE: Duration = Duration::from_secs(10);
 /// How long a set of Macs that could not serve is left alone.
 const RETRY: Duration = Duration::from_secs(600);
+/// For how many `--mac-timeout`s a service keeps trying to load. It may start before the network or a disk.
+const SERVICE_TIMEOUTS: u32 = 20;
 
 struct Supervisor<'a> {
     server: &'a Arc<Server>,
@@ -60,6 +62,7 @@ impl Supervisor<'_> {
     fn keep_serving(&mut self) -> Result<std::convert::Infallible> {
         let (server, settings) = (self.server, &self.server.settings);
         let (mut pause, mut failures, mut is_first) = (BACKOFF.0, 0, true);
+        let mut hopeless_since = None;
         loop {
             let members = self.choose(is_first)?;
             if settings.sets_wired_limit {
@@ -72,7 +75,7 @@ impl Supervisor<'_> {
             let ending = self.serve_on(&members);
             self.sleep(Duration::ZERO)?;
             if ending.was_ready {
-                self.served = Some(members.clone());
+                (self.served, hopeless_since) = (Some(members.clone()), None);
             }
             let Some(failure) = ending.failure else {
                 continue;
@@ -85,7 +88,9 @@ impl Supervisor<'_> {
             {
                 self.rejected.push((members, Instant::now()));
             } else if ending.will_recur || (self.served.is_none() && failures >= FIRST_ATTEMPTS) {
-                bail!(failure);
+                if hopeless_since.get_or_insert_with(Instant::now).elapsed() >= self.grace() {
+                    bail!(failure);
+                }
             }
             server.record(&failure);
             if ending.was_ready {
@@ -100,6 +105,16 @@ impl Supervisor<'_> {
                 .say(format_args!("restarting in {} s", pause.as_secs_f32()));
             self.sleep(pause)?;
             pause = (2 * pause).min(BACKOFF.1);
+        }
+    }
+
+    /// How long a fault that looks lasting is given to pass. An owner watches only a first start.
+    fn grace(&self) -> Duration {
+        let settings = &self.server.settings;
+        match (settings.is_service, &self.served) {
+            (true, _) => settings.mac_timeout * SERVICE_TIMEOUTS,
+            (false, Some(_)) => settings.mac_timeout,
+            (false, None) => Duration::ZERO,
         }
     }
 
