@@ -53,6 +53,7 @@ def test_a_sweep_says_what_is_impossible_and_resumes(model, tmp_path):
     assert other.status == 1 and "differs in its prefill step size" in other.err
 
 
+@pytest.mark.heavy
 def test_each_kind_of_split_runs_in_the_shares_given(model, tmp_path):
     options = ["-n4", "--nodes=2", "--shares=2,1,1,1", "--repeats=1"]
     sweep = execute(compare(model, tmp_path, *options, "--strategies=pipeline,2x2,stock-pipeline"))
@@ -64,6 +65,7 @@ def test_each_kind_of_split_runs_in_the_shares_given(model, tmp_path):
     assert grid["weights_bytes"][0] > grid["weights_bytes"][1] > grid["weights_bytes"][3]
 
 
+@pytest.mark.heavy
 def test_we_split_what_stock_cannot_and_our_own_refusal_is_no_failure(tmp_path):
     tiny_model.write(tmp_path, key_value_heads=1)
     options = ["-n4", "--nodes=2", "--repeats=1", "--strategies=tensor,stock-tensor,1x4"]

@@ -106,6 +106,7 @@ def test_the_server_answers_as_one_rank_does(model):
     assert "virtual device" not in err, err
 
 
+@pytest.mark.heavy
 def test_a_lora_step_matches_one_rank(model, tmp_path):
     # Lines of one length, so that the mean of the ranks' gradients is the batch's.
     lines = [json.dumps({"text": f"{n} and {n} make {2 * n}"}) for n in range(10, 14)]

@@ -60,7 +60,8 @@ def test_generate_samples_the_same_tokens_on_every_rank_without_a_seed(model):
     program = [GENERATE, "--model", model, "--temp", 5, "--max-tokens", 1000, *stops]
     job = execute(run_command(3, program))
     assert job.status == 0, job.err
-    assert job.out.count("Generation: ") == 1
+    # The first token may be one of the stops.
+    assert job.out.count("Generation: ") + job.out.count("No text generated") == 1
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def hang_up(port, prompt, token, **fields):
             pass
 
 
-@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+@pytest.mark.parametrize("split", ["tensor", pytest.param("pipeline", marks=pytest.mark.heavy)])
 def test_a_server_outlives_evictions_and_hang_ups_with_and_without_a_seed(
     checkpoint, split, tmp_path
 ):

@@ -81,16 +81,18 @@ impl Supervisor<'_> {
                 continue;
             };
             failures += 1;
+            let is_hopeless =
+                ending.will_recur || (self.served.is_none() && failures >= FIRST_ATTEMPTS);
             let is_all = members.len() == self.macs.len();
             let is_new = |before: &Vec<usize>| members.iter().any(|mac| !before.contains(mac));
             if !ending.was_ready
                 && (before.as_ref().is_some_and(is_new) || (ending.will_recur && !is_all))
             {
                 self.rejected.push((members, Instant::now()));
-            } else if ending.will_recur || (self.served.is_none() && failures >= FIRST_ATTEMPTS) {
-                if hopeless_since.get_or_insert_with(Instant::now).elapsed() >= self.grace() {
-                    bail!(failure);
-                }
+            } else if is_hopeless
+                && hopeless_since.get_or_insert_with(Instant::now).elapsed() >= self.grace()
+            {
+                bail!(failure);
             }
             server.record(&failure);
             if ending.was_ready {
