@@ -72,6 +72,7 @@ fn plan(files: &Files) {
         context: 4096,
         batch: 1,
         prefill_step_size: 2048,
+        fast_sync: None,
     };
     let converted = Precision {
         bits: 3,
