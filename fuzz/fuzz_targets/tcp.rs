@@ -32,12 +32,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     });
     boltmesh_fuzz::over_tcp(bytes, |stream| {
         let mut connection = connection::Connection::new(stream).unwrap();
-        let (mut total, mut open) = (0, true);
-        while open {
-            let frames;
-            (frames, open) = connection.read();
-            total += frames.iter().map(|frame| frame.body.len()).sum::<usize>();
-        }
+        let mut frames = Vec::new();
+        while connection.read(&mut frames).is_ok() {}
+        let total: usize = frames.iter().map(|frame| frame.body.len()).sum();
         assert!(total <= bytes.len());
     });
 });

@@ -118,6 +118,12 @@ impl ControlStream {
         self.cursors[Carrier::Cables as usize] = self.acked;
     }
 
+    /// Whether what the peer sent at the same time or later has arrived already.
+    pub fn has_overtaken(&self, segment: &Segment<'_>) -> bool {
+        let len = segment.bytes.len().max(1) as u64;
+        segment.offset.saturating_add(len) <= self.received
+    }
+
     /// Returns whether the segment acknowledges anything new.
     pub fn on_segment(&mut self, segment: &Segment<'_>) -> bool {
         let known = self.received.checked_sub(segment.offset);

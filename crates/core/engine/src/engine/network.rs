@@ -72,7 +72,7 @@ impl Engine {
         if self.is_other(from) {
             let contact = &mut self.peers[from].contact;
             (contact.heard_over_network_at, contact.cables_only) = (self.now, None);
-            self.receive(from, bytes);
+            self.receive(from, bytes, Carrier::Network);
         }
     }
 
@@ -141,12 +141,16 @@ impl Engine {
         }
     }
 
-    fn receive(&mut self, from: WorldRank, bytes: &[u8]) {
+    fn receive(&mut self, from: WorldRank, bytes: &[u8], carrier: Carrier) {
         let Some(segment) = Segment::decode(bytes) else {
             return self.machine.outbox.corrupt(from, "cannot be read");
         };
         let peer = &mut self.peers[from];
-        (peer.heard_at, peer.contact.is_deaf_to_us) = (self.now, segment.deaf);
+        // After an outage, a kernel delivers what a rank wrote long before it froze.
+        if carrier == Carrier::Cables || !peer.contact.stream.has_overtaken(&segment) {
+            peer.heard_at = self.now;
+        }
+        peer.contact.is_deaf_to_us = segment.deaf;
         if peer.contact.stream.on_segment(&segment) {
             peer.contact.acknowledged_at = self.now;
         }
@@ -182,7 +186,7 @@ impl Engine {
             if Segment::decode(&packet.payload).is_some_and(|it| !it.bytes.is_empty()) {
                 *contact.owed.get_or_insert_default() |= packet.is_flooded();
             }
-            self.receive(from, &packet.payload);
+            self.receive(from, &packet.payload, Carrier::Cables);
         }
         // Or the neighbours would ask after their datagrams, in further datagrams.
         for channel in self.machine.channels.iter_mut() {

@@ -74,6 +74,16 @@ fn the_network_stands_in_for_the_cables_again_once_it_is_back() {
 }
 
 #[test]
+fn what_an_outage_has_held_back_is_no_sign_of_life() {
+    let mut script = job(Graph::mesh(2, 1), None, 8 * SECOND, &[3 * SECOND]);
+    script.programs[0].threads[0].insert(0, Action::Arm(2 * SECOND, Fault::Freeze(0)));
+    let history = run(&script, &FatalFault::Freeze(0), 0);
+    let (at, failure) = history.lives[1].failure.as_ref().unwrap();
+    assert_eq!(failure.kind, FailureKind::Silent);
+    assert!(*at < script.timeout + 3 * SECOND, "{at}");
+}
+
+#[test]
 fn every_rank_names_the_one_that_is_cut_off() {
     for graph in graphs() {
         for (rank, after) in [(0, 0), (0, 3 * SECOND), (1, 0), (2, 3 * SECOND)] {
