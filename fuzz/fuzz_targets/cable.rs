@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use boltmesh_engine::link::{Link, Lossy, MAX_MESSAGE_BYTES, Payload};
 use boltmesh_transport::cable::{
-    Arena, Cable, Completed, Geometry, Keys, Lane, Memory, Queues, SendPool,
+    Arena, Cable, Completed, FRAME_BYTES, Geometry, Keys, Lane, Memory, Queues, SendPool,
 };
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use wire::{Cut, FlowControl, Kind, Mode, Trailer};
