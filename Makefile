@@ -25,7 +25,7 @@ demo: build $(VENV)/.requirements ## run a real model on 3 ranks, over the virtu
 
 test: build $(VENV)/.requirements-dev ## run every test that needs no root
 	cargo test --workspace
-	$(BIN)/python -m pytest -m 'not root and not heavy and not release'
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not root and not heavy and not release'
 
 lint: $(VENV)/.requirements-dev ## check formatting, lints and types
 	cargo fmt --all --check

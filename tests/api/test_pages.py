@@ -40,6 +40,7 @@ RUN_ELSEWHERE = {
 # Only the names in them are checked.
 NOT_RUN = (
     "make bench ",
+    "benchmarks/front.py ",
     "cargo build --release && scripts/cross.sh counts",
     "cargo run --release -p boltmesh-reduce --example kernels",
     "cargo run --release -p boltmesh-simulator --example seeds",
